@@ -1,0 +1,1 @@
+"""The domain: pure functions, tables and the store. Nothing here imports Prefect."""

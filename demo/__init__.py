@@ -1,0 +1,1 @@
+"""A tiny real training run, for a first try and for the tests."""

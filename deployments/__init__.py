@@ -1,0 +1,1 @@
+"""Deployment definitions and example configurations, shipped with the package."""

@@ -1,0 +1,1 @@
+"""Thin Prefect tasks: references to work in, references to artifacts out."""
