@@ -1,0 +1,7 @@
+"""[audit]"""
+
+from posteval.core.config.base import Section
+
+
+class Audit(Section):
+    archetypes: str | None = None

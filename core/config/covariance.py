@@ -1,0 +1,7 @@
+"""[covariance]"""
+
+from posteval.core.config.base import Section
+
+
+class Covariance(Section):
+    endpoints: str

@@ -1,0 +1,48 @@
+"""[checkpoints] and [shards]: where a run's files are, and how to read them."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from posteval.core.config.base import Location, Section
+
+ShardFormat = Literal["auto", "ranks", "verl", "trl", "lm-eval", "inspect"]
+
+
+class Checkpoints(Section):
+    glob: Location | None = None
+    paths: tuple[Location, ...] = ()
+    baseline: str | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_find_them(self) -> Self:
+        if bool(self.glob) == bool(self.paths):
+            raise ValueError("give either `glob` or `paths`")
+        return self
+
+
+class Fields(Section):
+    """Where a record keeps each of a rollout's fields: `a.b` nests, and `[]` makes one row per item."""
+
+    sample_id: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    ground_truth: str | None = None
+    parse_failed: str | None = None
+
+
+class Join(Section):
+    file: Location
+    on: str
+
+
+class Shards(Section):
+    files: str = "rank_*.jsonl"
+    format: ShardFormat = "auto"
+    fields: Fields = Fields()
+    join: Join | None = None
+    filter: str | None = None
+    on_bad_rows: Literal["fail", "skip"] = "fail"
+    drop_parse_failed: bool = False
+    ranks: int | None = Field(default=None, gt=0)
+    breakdown: tuple[str, ...] = ()

@@ -1,0 +1,7 @@
+"""[preference]"""
+
+from posteval.core.config.base import Section
+
+
+class Preference(Section):
+    pairs: str

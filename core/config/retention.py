@@ -1,0 +1,7 @@
+"""[retention]"""
+
+from posteval.core.config.base import Section
+
+
+class Retention(Section):
+    corpus: str

@@ -1,0 +1,1 @@
+"""Raw rewards, the stack that sums them, and the advantages that a trainer would see."""

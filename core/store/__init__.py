@@ -1,0 +1,198 @@
+"""The content-keyed store. An artifact exists once its manifest does, and never changes after that."""
+
+import errno
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from posteval import __version__
+from posteval.core.errors import StoreError
+from posteval.core.store.artifacts import FORMAT_VERSION, MANIFEST, Artifact, Draft, Finding, Manifest
+from posteval.core.store.files import cache_folder, filesystem, is_remote, unique_name, write_atomically
+from posteval.core.store.jobs import Job, Stored, fingerprint
+from posteval.core.store.sources import Source
+
+__all__ = ["Artifact", "Draft", "Finding", "Job", "Source", "Store", "Stored", "fingerprint"]
+
+MARKER = "store.json"
+LIBRARIES = ("numpy", "pyarrow", "polars", "scipy", "torch", "onnxruntime", "h5py", "transformers")
+# Waiting mends none of these.
+LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR}
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._finished: dict[str, Artifact] = {}
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+        return Store, (self.url,)
+
+    def check(self) -> None:
+        """Refuse a store that a later release wrote, before anything touches it."""
+        with self._explained():
+            version = (self.read_json(MARKER) or {}).get("format_version", FORMAT_VERSION)
+        if version > FORMAT_VERSION:
+            raise StoreError(
+                f"{self.url} has store format {version}, and this posteval knows formats up to "
+                f"{FORMAT_VERSION}. Upgrade posteval, or set `store` to another place."
+            )
+
+    def create(self) -> None:
+        self.check()
+        if self.read_json(MARKER) is None:
+            self.write_json(MARKER, {"format_version": FORMAT_VERSION})
+
+    def find(self, job: Job) -> Artifact | None:
+        """The job's artifact, if it is finished and whole."""
+        if job.id not in self._finished:
+            root = f"{self.url}/artifacts/{job.id}"
+            try:
+                artifact = Artifact(root, Manifest.model_validate_json(_read(f"{root}/{MANIFEST}")))
+                sizes = {} if is_remote(root) else artifact.manifest.files
+                if any(artifact.path(name).stat().st_size != size for name, size in sizes.items()):
+                    return None
+            except (FileNotFoundError, NotADirectoryError, ValidationError):
+                return None
+            self._finished[job.id] = artifact
+        return self._finished[job.id]
+
+    def open(self, job: Job) -> Artifact:
+        if artifact := self.find(job):
+            return artifact
+        raise StoreError(f"{self.url} no longer holds the artifact {job.id}. Run again to make it anew.")
+
+    def make(self, job: Job) -> Artifact:
+        """The job's artifact: found, or else built and published, after whatever it needs."""
+        if artifact := self.find(job):
+            return artifact
+        if isinstance(job, Stored):
+            return self.open(job)
+        for need in job.needs:
+            self.make(need)
+        started = time.perf_counter()
+        with self._explained(), self._draft(job) as draft:
+            job.build(self, draft)
+            for source in job.sources:
+                source.require_unchanged()
+            self._publish(job, draft, _manifest(job, draft, time.perf_counter() - started))
+            shutil.rmtree(draft.parts, ignore_errors=True)
+        return self.open(job)
+
+    def read_json(self, name: str) -> Any:
+        """One of the store's own small records, or None."""
+        try:
+            return json.loads(_read(f"{self.url}/{name}"))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError as error:
+            raise StoreError(f"{self.url}/{name} is damaged ({error}). Restore it, or delete it.") from None
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, json.dumps(value, indent=1, allow_nan=False).encode())
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._explained():
+            write_atomically(f"{self.url}/{name}", content)
+
+    def names(self, folder: str) -> list[str]:
+        """What one of the store's folders holds."""
+        try:
+            paths = filesystem(self.url).ls(f"{self.url}/{folder}", detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        names = (path.rstrip("/").rpartition("/")[2] for path in paths)
+        return sorted(name for name in names if not name.startswith("."))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            filesystem(self.url).rm_file(f"{self.url}/{name}")
+
+    @property
+    def scratch(self) -> Path:
+        """Where drafts are written: inside a local store, so that a rename publishes them."""
+        return cache_folder() / "tmp" if is_remote(self.url) else Path(self.url, "tmp")
+
+    @contextmanager
+    def _draft(self, job: Job) -> Iterator[Draft]:
+        folder = self.scratch / unique_name()
+        folder.mkdir(parents=True)
+        try:
+            yield Draft(folder, parts=self.scratch / f"parts-{job.kind}-{job.key}")
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _publish(self, job: Job, draft: Draft, manifest: Manifest) -> None:
+        root = f"{self.url}/artifacts/{job.id}"
+        if is_remote(root):
+            manifest.folder = draft.folder.name
+            for name in manifest.files:
+                filesystem(root).put_file(str(draft.path(name)), f"{root}/{manifest.folder}/{name}")
+            write_atomically(f"{root}/{MANIFEST}", manifest.model_dump_json(indent=1).encode())
+            return
+        draft.path(MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        Path(root).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.folder.rename(root)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            # Either another writer came first, and its result is as good, or what is there is damaged.
+            if not self.find(job):
+                shutil.rmtree(root, ignore_errors=True)
+                draft.folder.rename(root)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in LASTING and not isinstance(error, PermissionError | FileExistsError):
+                raise
+            raise StoreError(
+                f"Can't write to the store at {self.url}: {error}. What it holds is intact. "
+                "Free space or fix its permissions, or set `store` to another place, and run again."
+            ) from None
+
+
+def _read(url: str) -> bytes:
+    return filesystem(url).cat_file(url) if is_remote(url) else Path(url).read_bytes()
+
+
+def _manifest(job: Job, draft: Draft, seconds: float) -> Manifest:
+    import pyarrow.parquet as pq
+
+    files = sorted(draft.folder.iterdir())
+    return Manifest(
+        kind=job.kind,
+        key=job.key,
+        inputs=job.inputs,
+        files={file.name: file.stat().st_size for file in files},
+        rows={file.name: pq.read_metadata(file).num_rows for file in files if file.suffix == ".parquet"},
+        facts=draft.facts,
+        metrics=draft.metrics,
+        findings=draft.findings,
+        notes=draft.notes,
+        libraries={"posteval": __version__} | {n: _version(n) for n in LIBRARIES if n in sys.modules},
+        device=draft.device,
+        seconds=round(seconds, 4),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+@cache
+def _version(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:  # onnxruntime-gpu installs `onnxruntime`
+        return str(getattr(sys.modules[library], "__version__", "unknown"))

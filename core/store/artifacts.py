@@ -1,0 +1,121 @@
+"""An artifact is a folder of Parquet and HDF5 files with a manifest. A draft is one being written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from posteval.core.store.files import download, is_remote
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from posteval.core.arrays import Column, Floats
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MEASURES = "measures-"
+
+
+class Finding(BaseModel):
+    """Something to worry about, in a plain sentence with its numbers. Any finding makes the verdict `warn`."""
+
+    code: str
+    checkpoint: str | None = None
+    message: str
+    metric: str | None = None
+    """The metric that is its evidence, if one is."""
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: str
+    key: str
+    inputs: dict[str, Any]
+    """Everything that the key was made from: input digests, settings and the step's version."""
+    folder: str = ""
+    """On an object store, the sub-folder that holds the files: each writer uploads to its own."""
+    files: dict[str, int]
+    """Size in bytes, by name."""
+    rows: dict[str, int]
+    facts: dict[str, Any]
+    metrics: dict[str, float | None]
+    findings: list[Finding]
+    notes: list[str]
+    libraries: dict[str, str]
+    device: str
+    seconds: float
+    created: str
+
+
+@dataclass(frozen=True)
+class Artifact:
+    root: str
+    manifest: Manifest
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.manifest.facts
+
+    def url(self, name: str) -> str:
+        return "/".join(filter(None, (self.root, self.manifest.folder, name)))
+
+    def path(self, name: str) -> Path:
+        """One of its files, on this machine."""
+        return download(self.url(name)) if is_remote(self.root) else Path(self.url(name))
+
+    def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+        import pyarrow.parquet as pq
+
+        with pq.ParquetFile(self.path(name)) as file:
+            return file.read(columns, use_threads=self.manifest.files[name] > 1 << 20)
+
+
+@dataclass
+class Draft:
+    """Where a job writes. Nothing here is visible until the store publishes all of it at once."""
+
+    folder: Path
+    parts: Path
+    """Not yet created. Unlike `folder` it survives an interrupted job, for the next attempt to resume from.
+    Two attempts may share it, so write each part under a unique name and rename it."""
+    device: str = "cpu"
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Small JSON values for later steps and the report."""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """Metrics that are one number, with no interval. The others go through `write_measures`."""
+    findings: list[Finding] = field(default_factory=list)
+    """These name no checkpoint: two checkpoints with the same content share one artifact."""
+    notes: list[str] = field(default_factory=list)
+    """What the reader should know, but needn't worry about."""
+
+    def path(self, name: str) -> Path:
+        return self.folder / name
+
+    def write_table(self, name: str, table: pa.Table) -> None:
+        import pyarrow.parquet as pq
+
+        pq.write_table(table, self.path(name), use_dictionary=False)
+
+    def write_measures(
+        self, name: str, units: Column, values: Mapping[str, Floats], weights: Floats | None = None
+    ) -> None:
+        """Metrics as one value per unit (a prompt, a section, a pair), NaN where a unit has none.
+
+        The report gives each its (weighted) mean, its interval, and its difference from the baseline,
+        paired by unit. Units are distinct strings that mean the same thing in every checkpoint.
+        """
+        import pyarrow as pa
+
+        from posteval.core.arrays import nullable
+
+        numbers = {**values} if weights is None else {"weight": weights, **values}
+        columns = {"unit": units.cast(pa.large_string())} | {k: nullable(v) for k, v in numbers.items()}
+        self.write_table(f"{MEASURES}{name}.parquet", pa.table(columns))
+
+    def find(self, code: str, message: str, metric: str | None = None) -> None:
+        self.findings.append(Finding(code=code, message=message, metric=metric))

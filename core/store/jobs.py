@@ -1,0 +1,114 @@
+"""A job is a reference to an artifact that also says how to make it.
+
+Its fields are all that its result depends on: other jobs, input files and settings. The key is their hash,
+so a whole run's keys are known before any work starts, and the store alone can say what is left to do.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from posteval.core.store.sources import Source
+
+if TYPE_CHECKING:
+    from posteval.core.store import Store
+    from posteval.core.store.artifacts import Draft
+
+T = TypeVar("T")
+
+Step = Literal["load", "score", "inference", "covariance", "retention", "preference", "audit"]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Subclasses are frozen dataclasses too. Declare what can't change the result (device, batch size,
+    workers) with `field(compare=False)`: it stays out of the key.
+
+    Planning imports every job, and must stay quick, so `build` imports what is heavy itself.
+    """
+
+    kind: ClassVar[str]
+    """The store's folder for such artifacts."""
+    step: ClassVar[Step]
+    """The task that runs it."""
+    version: ClassVar[int] = 1
+    """Raise it when `build` gives another result for the same fields."""
+    gpu: ClassVar[bool] = False
+    """Whether it belongs on a GPU worker, where there are such."""
+    shows: ClassVar[Mapping[str, str]] = {}
+    """Entries for the summary's `artifacts`: name → file."""
+
+    def build(self, store: Store, out: Draft) -> None:
+        raise NotImplementedError
+
+    @cached_property
+    def inputs(self) -> dict[str, Any]:
+        return {"version": self.version} | _keyed_fields(self)
+
+    @cached_property
+    def key(self) -> str:
+        return fingerprint([self.kind, self.inputs])
+
+    @property
+    def id(self) -> str:
+        return f"{self.kind}/{self.key}"
+
+    @cached_property
+    def needs(self) -> tuple[Job, ...]:
+        return tuple(_within(Job, [getattr(self, field.name) for field in fields(self)]))
+
+    @cached_property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(_within(Source, [getattr(self, field.name) for field in fields(self)]))
+
+
+class Stored(Job):
+    """An artifact from an earlier run, known only by its id: what made it may be gone."""
+
+    def __init__(self, id: str, shows: Mapping[str, str] | None = None) -> None:
+        kind, key = id.split("/")
+        self.__dict__.update(kind=kind, key=key, shows=shows or {})
+
+
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _keyed_fields(record: Any) -> dict[str, Any]:
+    return {field.name: _plain(getattr(record, field.name)) for field in fields(record) if field.compare}
+
+
+def _plain(value: Any) -> Any:
+    """JSON for a key. A value with no stable form is refused, rather than hashed by its address."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Job):
+        return value.id
+    if isinstance(value, BaseModel):
+        # Without defaults, a setting added in a later release leaves existing keys as they are.
+        return value.model_dump(mode="json", exclude_defaults=True)
+    if is_dataclass(value):
+        return _keyed_fields(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    raise TypeError(f"a {type(value).__name__} can't be part of a key")
+
+
+def _within(kind: type[T], value: Any) -> Iterator[T]:
+    """The instances of `kind` in nested containers and dataclasses, short of those in other jobs."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _within(kind, item)
+    elif is_dataclass(value) and not isinstance(value, Job | Source):
+        yield from _within(kind, [getattr(value, field.name) for field in fields(value)])

@@ -1,0 +1,110 @@
+"""Input files, known by their content. They are only ever read."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from posteval.core.errors import IncompleteError, InputError
+from posteval.core.store.files import download, filesystem, is_remote
+
+REMEMBER_FROM_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file as it was when the work was planned. Only its name and digest enter a key."""
+
+    name: str
+    """The path below the folder that it was looked for in."""
+    digest: str
+    url: str = field(compare=False)
+    size: int = field(compare=False)
+    stamp: str = field(compare=False)
+
+    def local(self) -> Path:
+        """The file on this machine. Remote files that were planned together land in one folder."""
+        self.require_unchanged()
+        if not is_remote(self.url):
+            return Path(self.url)
+        return download(self.url, self.stamp)
+
+    def require_unchanged(self) -> None:
+        try:
+            stamp = _stamp(_info(self.url))
+        except FileNotFoundError:
+            raise IncompleteError(f"{self.url} was deleted before it could be evaluated.") from None
+        if stamp != self.stamp:
+            raise IncompleteError(f"{self.url} changed while it was being evaluated. Run again.")
+
+
+class Digests:
+    """Hashes files, and remembers a large file's hash by its size and modification time."""
+
+    def __init__(self, remembered: Mapping[str, list[str]]) -> None:
+        self.remembered = dict(remembered)
+
+    def file(self, url: str, name: str | None = None) -> Source:
+        try:
+            info = _info(url)
+            if info["type"] == "directory":
+                raise InputError(f"{url} is a folder, where a file is needed.")
+            stamp = _stamp(info)
+            known_stamp, digest = self.remembered.get(url, ("", ""))
+            if known_stamp != stamp:
+                with filesystem(url).open(url, "rb") as stream:
+                    digest = hashlib.file_digest(stream, "sha256").hexdigest()
+                if info["size"] >= REMEMBER_FROM_BYTES or is_remote(url):
+                    self.remembered[url] = [stamp, digest]
+        except FileNotFoundError:
+            raise InputError(f"{url} does not exist. Check the path in the configuration.") from None
+        except PermissionError:
+            raise InputError(f"{url} can't be read: permission denied.") from None
+        return Source(name or PurePosixPath(url).name, digest, url, info["size"], stamp)
+
+    def matching(self, folder: str, patterns: Iterable[str]) -> tuple[Source, ...]:
+        """The files below `folder` that match any pattern, with rank_10 after rank_9."""
+        found = {
+            url
+            for pattern in patterns
+            for url in find(f"{glob.escape(folder)}/{pattern}")
+            if filesystem(url).isfile(url)
+        }
+        urls = sorted(found, key=natural_order)
+        names = [url.removeprefix(f"{folder}/") for url in urls]
+        if len(urls) < 2:
+            return tuple(map(self.file, urls, names))
+        with ThreadPoolExecutor() as pool:
+            return tuple(pool.map(self.file, urls, names))
+
+
+def find(pattern: str) -> list[str]:
+    """The files and folders that a glob matches, in natural order."""
+    if not is_remote(pattern):
+        return sorted(glob.glob(pattern, recursive=True), key=natural_order)  # noqa: PTH207
+    remote = filesystem(pattern)
+    scheme = pattern.partition("://")[0]
+    return sorted((f"{scheme}://{path}" for path in remote.glob(pattern)), key=natural_order)
+
+
+def natural_order(text: str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", text))]
+
+
+def _info(url: str) -> dict[str, Any]:
+    if is_remote(url):
+        return filesystem(url).info(url)
+    path = Path(url)
+    stat = path.stat()
+    # The change time catches an edit whose modification time was put back, as `cp -p` and rsync do.
+    changed = f"{stat.st_mtime_ns}/{stat.st_ctime_ns}"
+    return {"type": "directory" if path.is_dir() else "file", "size": stat.st_size, "mtime": changed}
+
+
+def _stamp(info: Mapping[str, Any]) -> str:
+    version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if key in info), "")
+    return f"{info['size']}/{version}"
