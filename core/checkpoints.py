@@ -1,0 +1,78 @@
+"""Finding a run's checkpoints, and putting them in training order."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from posteval.core.config.inputs import Checkpoints
+from posteval.core.errors import InputError
+from posteval.core.store.files import filesystem
+from posteval.core.store.sources import find, natural_order
+
+_LABELLED_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter|iteration)[-_=]?([0-9]+)", re.IGNORECASE)
+_COMPRESSION = re.compile(r"\.(gz|zst|zstd|bz2)$", re.IGNORECASE)
+# What trainers call the model that they started from, which has no step in its name.
+_STARTS = {"base", "baseline", "sft", "init", "initial", "ref", "reference", "start", "pretrained"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    step: int | None
+    url: str
+    is_file: bool
+
+    @classmethod
+    def at(cls, url: str) -> "Checkpoint":
+        is_file = filesystem(url).isfile(url)
+        name = PurePosixPath(url).name
+        if is_file:
+            name = PurePosixPath(_COMPRESSION.sub("", name)).stem
+        return cls(name, step_in(name), url, is_file)
+
+
+def step_in(name: str) -> int | None:
+    """The number after "step" or "checkpoint", or else the number that ends the name."""
+    match = _LABELLED_STEP.search(name) or re.search(r"(?:^|[-_])([0-9]+)$", name)
+    return int(match[1]) if match else None
+
+
+def discover(settings: Checkpoints, remembered: Iterable[Checkpoint] = ()) -> list[Checkpoint]:
+    """The run's checkpoints in order, with those `remembered` ones that the trainer has since deleted."""
+    gone = {old.url: old for old in remembered if not filesystem(old.url).exists(old.url)}
+    if settings.glob:
+        found = [Checkpoint.at(url) for url in find(settings.glob)]
+        found += [old for url, old in gone.items() if PurePosixPath(url).match(settings.glob)]
+        found = in_training_order(found)
+    else:
+        found = [gone.get(url) or Checkpoint.at(url) for url in settings.paths]
+    return _named_apart(found)
+
+
+def in_training_order(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """By step. Of those without one, `sft`, `base` and the like come first, and the rest last."""
+
+    def place(checkpoint: Checkpoint) -> tuple[float, list[str | int]]:
+        unnumbered = float("-inf") if checkpoint.name.lower() in _STARTS else float("inf")
+        return unnumbered if checkpoint.step is None else checkpoint.step, natural_order(checkpoint.url)
+
+    return sorted(checkpoints, key=place)
+
+
+def _named_apart(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Where all have one name, as in `global_step_*/actor`, each takes the name of the folder above it."""
+    for level in range(1, 4):
+        if len(checkpoints) < 2 or len({checkpoint.name for checkpoint in checkpoints}) > 1:
+            break
+        names = [(PurePosixPath(c.url).parts[::-1] + ("",) * level)[level] for c in checkpoints]
+        checkpoints = [replace(c, name=n, step=step_in(n)) for c, n in zip(checkpoints, names, strict=True)]
+    seen: dict[str, str] = {}
+    for checkpoint in checkpoints:
+        if checkpoint.name in seen:
+            raise InputError(
+                f"Two checkpoints are named {checkpoint.name!r}: {seen[checkpoint.name]} and "
+                f"{checkpoint.url}. Narrow [checkpoints] to one of them, or rename one."
+            )
+        seen[checkpoint.name] = checkpoint.url
+    return checkpoints

@@ -1,0 +1,85 @@
+"""From a configuration to the jobs that it calls for. Planning hashes inputs, and does no other work."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+from posteval.core.checkpoints import Checkpoint, discover
+from posteval.core.config import Config
+from posteval.core.errors import InputError, PostevalError, suggest
+from posteval.core.plan import audit, covariance, inference, preference, retention, rewards, rollouts
+from posteval.core.plan.ledger import read_digests, read_records
+from posteval.core.plan.model import CheckpointPlan, Plan, Slots
+from posteval.core.store import Store
+
+__all__ = ["CheckpointPlan", "Plan", "Selection", "make_plan"]
+
+Selection = Callable[[list[Checkpoint]], Collection[str]]
+"""Picks names from the checkpoints found."""
+
+# Each planner adds jobs to slots, and may use the slots that those above it filled, in any checkpoint.
+# It does nothing where its section of the configuration, or a slot that it needs, is absent.
+FIRST: tuple[Callable[[Plan], None], ...] = (retention.plan_slice, preference.plan_pairs)
+PER_CHECKPOINT: tuple[Callable[[Plan, CheckpointPlan], None], ...] = (
+    rollouts.plan_rollouts,
+    rewards.plan_scores,
+    covariance.plan_pressure,
+    inference.plan_activations,
+    inference.plan_drift,
+    covariance.plan_covariance,
+    covariance.plan_realised_move,
+    retention.plan_retention,
+    preference.plan_preference,
+    audit.plan_checkpoint_audit,
+)
+LAST: tuple[Callable[[Plan], None], ...] = (audit.plan_audit,)
+
+
+def make_plan(config: Config, select: Selection | None = None) -> Plan:
+    """Plan the selected checkpoints (by default, all), the baseline, and those that the store has seen.
+
+    Nothing is written. A problem with one checkpoint or step is kept in the plan, and stops no other.
+    """
+    store = Store(config.store)
+    store.check()
+    records, digests = read_records(store), read_digests(store)
+    found = discover(config.checkpoints, (r.checkpoint for r in records.values())) if config.checkpoints else []
+    baseline = _baseline(config, found)
+    wanted = {baseline, *records, *(select(found) if select else (checkpoint.name for checkpoint in found))}
+    wanted.update(audit.checkpoints_named(config), preference.checkpoints_named(config))
+    checkpoints = {
+        checkpoint.name: CheckpointPlan(checkpoint, store, digests, records.get(checkpoint.name))
+        for checkpoint in found
+        if checkpoint.name in wanted
+    }
+    for before, after in pairwise(checkpoints.values()):
+        before.after, after.before = after, before
+    plan = Plan(config, store, digests, found, checkpoints, checkpoints.get(baseline))
+
+    for run_planner in FIRST:
+        with _keeping_problems(plan):
+            run_planner(plan)
+    for planner in PER_CHECKPOINT:
+        for checkpoint in checkpoints.values():
+            with _keeping_problems(checkpoint):
+                planner(plan, checkpoint)
+    for run_planner in LAST:
+        with _keeping_problems(plan):
+            run_planner(plan)
+    return plan
+
+
+def _baseline(config: Config, found: list[Checkpoint]) -> str:
+    names = [checkpoint.name for checkpoint in found]
+    name = config.checkpoints and config.checkpoints.baseline
+    if names and name and name not in names:
+        raise InputError(f"checkpoints.baseline: no checkpoint is named {name!r}. {suggest(name, names)}")
+    return name or next(iter(names), "")
+
+
+@contextmanager
+def _keeping_problems(slots: Slots) -> Iterator[None]:
+    try:
+        yield
+    except PostevalError as error:
+        slots.problems.append(error)
