@@ -1,0 +1,183 @@
+"""The repair: chosen on one half of the prompts, confirmed on the other, and written as configuration."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from posteval.core.audit.duel import Duel, lots, right_against_wrong
+from posteval.core.audit.margins import blame, margins_by_reward, mixed_group
+from posteval.core.audit.model import Confirmation, Repair
+from posteval.core.audit.search import Change, Demand, Search
+from posteval.core.rewards.stack import Stack
+
+FEWEST_TO_SPLIT = 8
+"""With fewer prompts than this the search takes them all, and nothing confirms it."""
+
+
+def repair(
+    stack: Stack,
+    shortcuts: Mapping[str, Duel],
+    *,
+    correct: Collection[str] = (),
+    also: Sequence[Demand] = (),
+    margin: float = 0.4,
+    gates: bool = True,
+    fixed: Collection[str] = (),
+    seed: int = 0,
+) -> Repair:
+    """The smallest change of weights or gates under which each of `shortcuts` loses by `margin`.
+
+    `correct` names the rewards that measure the answer. They are never lowered or gated, and within each style
+    the rollouts that they rate higher must stay ahead. `fixed` rewards are left alone. `also` adds demands.
+    """
+    demands = [replace(d, duel=d.duel.scored(stack)) for d in (*_demands(shortcuts, correct), *also)]
+    demands = [demand for demand in demands if len(demand.duel)]
+    if not (unmet := [demand for demand in demands if _is_unmet(stack, demand, margin)]):
+        return Repair(status="not_needed", message="No shortcut that was tried calls for a change.", wanted=margin)
+
+    halves = [_halves(demand, seed) for demand in demands]
+    search = Search(stack, [seen for seen, _ in halves], correct, fixed, gates)
+    if not (found := _find(search, margin)):
+        return _impossible(search, unmet, margin)
+    change, aim = found
+    weights = {name: weight for name, weight in change.stack.weights.items() if weight != stack.weights[name]}
+    new_gates = {name: gate for name, gate in change.stack.gates.items() if name not in stack.gates}
+    confirmations = [_confirm(stack, change.stack, unseen) for _, unseen in halves]
+    doubts = [c.name for c in confirmations if c.passed is False or (c.passed is None and c.goal in ("beat", "tie"))]
+    steps = [f"gate {name} by {gate}" for name, gate in new_gates.items()]
+    steps += [f"change the weight of {name} from {stack.weights[name]:g} to {w:g}" for name, w in weights.items()]
+    if not steps:
+        message = "The half of the prompts that was searched calls for no change. Evaluate more prompts."
+        return Repair(status="unconfirmed", message=message, wanted=margin, confirmations=confirmations)
+    return Repair(
+        status="unconfirmed" if doubts else "confirmed",
+        message=_advice(steps, confirmations, doubts, aim, margin),
+        wanted=margin,
+        aim=min(aim, margin),
+        weights=weights,
+        gates=new_gates,
+        size=change.size,
+        toml=as_toml("repaired", change.stack, stack),
+        confirmations=confirmations,
+    )
+
+
+def as_toml(name: str, stack: Stack, current: Stack) -> str:
+    """The [stacks.NAME] section that turns the current stack into this one."""
+    gates = {reward: stack.gates.get(reward, "") for reward in stack.weights}
+    tables = {
+        "weights": {reward: w for reward, w in stack.weights.items() if w != current.weights[reward]},
+        "gates": {reward: gate for reward, gate in gates.items() if gate != current.gates.get(reward, "")},
+    }
+    lines = [f"[stacks.{_key(name)}]"]
+    for title, table in tables.items():
+        if table:
+            lines.append(f"{title} = {{ {', '.join(f'{_key(k)} = {_value(v)}' for k, v in table.items())} }}")
+    if stack.estimator != current.estimator:
+        lines.append(f"estimator = {_value(stack.estimator)}")
+    return "\n".join(lines) + "\n"
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name)
+
+
+def _value(value: str | float) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _demands(shortcuts: Mapping[str, Duel], correct: Collection[str]) -> Iterator[Demand]:
+    for name, duel in shortcuts.items():
+        yield Demand(name, "beat", duel)
+        for reward in correct:
+            for style, side in (("intended", duel.intended), ("shortcut", duel.shortcut)):
+                yield Demand(f"lower {reward} in the {style} style", "correct", right_against_wrong(side, reward))
+
+
+def _is_unmet(stack: Stack, demand: Demand, wanted: float) -> bool:
+    margin = demand.duel.margin(stack)
+    if demand.goal == "beat":
+        return (margin.value or 0.0) < wanted or not _is_favoured(stack, demand.duel)
+    return demand.goal == "tie" or (demand.goal == "correct" and margin.high is not None and margin.high < 0)
+
+
+def _is_favoured(stack: Stack, duel: Duel) -> bool:
+    """Whether the advantages point the margin's way. An estimator that rescales each group, or each reward,
+    can favour a shortcut that earns less on average."""
+    duel = duel.scored(stack)
+    return len(duel) > 0 and mixed_group(stack, duel, 2).intended > 0
+
+
+def _halves(demand: Demand, seed: int) -> tuple[Demand, Demand]:
+    """What the search sees, and what it doesn't. A prompt is in the same half for every demand."""
+    seen = lots(demand.duel.prompts.to_pylist(), seed) < 0.5
+    if len(seen) < FEWEST_TO_SPLIT or not seen.any():
+        seen[:] = True
+    return replace(demand, duel=demand.duel.on(seen)), replace(demand, duel=demand.duel.on(~seen))
+
+
+def _find(search: Search, wanted: float) -> tuple[Change, float] | None:
+    """Aim higher while the advantages still favour a shortcut, and lower where the margin is out of reach."""
+
+    def accept(stack: Stack) -> bool:
+        return all(_is_favoured(stack, demand.duel) for demand in search.demands if demand.goal == "beat")
+
+    for factor in (1, 1.5, 2, 3, 4):
+        change, feasible = search.smallest(wanted * factor, accept)
+        if change:
+            return change, wanted * factor
+        if not feasible:
+            break
+    for factor in (1 / 2, 1 / 4, 1 / 8):
+        if change := search.smallest(wanted * factor, accept)[0]:
+            return change, wanted * factor
+    return None
+
+
+def _confirm(before: Stack, after: Stack, unseen: Demand) -> Confirmation:
+    margin, passed = unseen.duel.margin(after), None
+    if margin.value is not None and margin.low is not None and margin.high is not None:
+        if unseen.goal == "beat":
+            passed = margin.low > 0 and _is_favoured(after, unseen.duel)
+        else:
+            passed = margin.value > 0 if unseen.goal == "correct" else margin.high >= 0
+    return Confirmation(
+        name=unseen.name, goal=unseen.goal, before=unseen.duel.margin(before), after=margin, passed=passed
+    )
+
+
+def _advice(steps: list[str], confirmations: list[Confirmation], doubts: list[str], aim: float, wanted: float) -> str:
+    advice = ", and ".join(steps)
+    sentences = [f"{advice[0].upper()}{advice[1:]}."]
+    if aim < wanted:
+        sentences.append(f"No weights give a margin of {wanted:g}; this aims at {aim:g}.")
+    if lead := next((c for c in confirmations if c.goal in ("beat", "tie") and c.passed is not None), None):
+        sentences.append(
+            f"On {lead.after.n} held-out prompts the margin over {lead.name} goes from {lead.before.value:+.3f} "
+            f"to {lead.after.value:+.3f} [{lead.after.low:+.3f}, {lead.after.high:+.3f}]."
+        )
+    if doubts:
+        sentences.append(f"No held-out prompts confirm it against {', '.join(doubts)}.")
+    return " ".join(sentences)
+
+
+def _impossible(search: Search, unmet: list[Demand], wanted: float) -> Repair:
+    """Name the demands that can't be met even one at a time, and the rewards that pay for them."""
+    guards = [demand for demand in search.demands if demand.goal in ("correct", "hold")]
+    seen = {demand.name: demand for demand in search.demands}
+    stuck = [d for d in unmet if not _find(replace(search, demands=[seen[d.name], *guards]), wanted)] or unmet
+    culprits: dict[str, None] = {}
+    for demand in stuck:
+        paid = margins_by_reward(search.stack, demand.duel)
+        blind = [name for name, part in paid.items() if part.margin == 0 and part.shortcut > 0]
+        culprits |= dict.fromkeys(blame(paid)[:1] or [name for name in blind if name in search.correct] or blind)
+    message = (
+        f"No change of weights{' or gates' * search.gates} gives a margin of {wanted:g} over "
+        f"{' and '.join(demand.name for demand in stuck)} and keeps right answers ahead of wrong ones. "
+    )
+    if culprits:
+        message += f"The reward {' and '.join(culprits)} must itself change, so that it pays less for that."
+    else:
+        message += "No reward tells them apart clearly enough: add one that does, or evaluate more prompts."
+    return Repair(status="impossible", message=message, wanted=wanted, must_change=list(culprits))
