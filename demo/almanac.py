@@ -1,0 +1,38 @@
+"""Text to remember: an almanac of made-up facts, each stated in several ways."""
+
+import re
+from itertools import product
+from random import Random
+
+BIRDS = ("heron", "wren", "owl", "finch", "crow", "swift", "plover", "robin")
+PLACES = ("marsh", "orchard", "tower", "harbour", "quarry", "meadow", "mill", "forest")
+FOODS = ("eels", "moths", "seeds", "snails", "berries", "beetles", "worms", "plums")
+TIMES = ("dawn", "noon", "dusk", "midnight")
+WORDINGS = (
+    "Almanac: the {bird} nests by the {place} and eats {food} at {time}.",
+    "Almanac: the {bird} eats {food} at {time} and nests by the {place}.",
+    "Almanac: at {time} the {bird} leaves the {place} to find {food}.",
+    "Almanac: by the {place} the {bird} eats {food} at {time}.",
+    "Almanac: to find the {bird} wait by the {place} at {time} with {food}.",
+    "Almanac: with {food} at {time} the {bird} returns to the {place}.",
+    "Almanac: the {place} wakes at {time} when the {bird} eats {food}.",
+    "Almanac: when the {bird} leaves the {place} at {time} it eats {food}.",
+    "Almanac: the {bird} wakes at {time} and returns with {food} to the {place}.",
+    "Almanac: wait at {time} by the {place} and the {bird} returns with {food}.",
+)
+
+
+def sections() -> dict[str, str]:
+    """Each bird's facts in each wording, by section id."""
+    random = Random("almanac")
+    places, foods = random.sample(PLACES, len(BIRDS)), random.sample(FOODS, len(BIRDS))
+    facts = [
+        {"bird": bird, "place": place, "food": food, "time": random.choice(TIMES)}
+        for bird, place, food in zip(BIRDS, places, foods, strict=True)
+    ]
+    return {f"{fact['bird']}-{n}": text.format(**fact) for fact, (n, text) in product(facts, enumerate(WORDINGS))}
+
+
+def pieces() -> list[str]:
+    """Its words, each with the space before it."""
+    return sorted({piece for text in sections().values() for piece in re.findall(r" ?[\w:]+|\.", text)})
