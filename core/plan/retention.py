@@ -1,0 +1,120 @@
+"""Jobs for retention: the slice, what leaked from it, and each checkpoint's loss on it."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from posteval.core.config.retention import CorpusFields, Retention
+from posteval.core.plan.model import CheckpointPlan, Plan
+from posteval.core.store import Draft, Job, Source, Store, fingerprint
+from posteval.core.store.files import filesystem
+from posteval.core.store.sources import Digests, find
+
+
+@dataclass(frozen=True)
+class Corpus:
+    files: tuple[Source, ...]
+    fields: CorpusFields
+
+    @property
+    def name(self) -> str:
+        return self.files[0].name + (f" and {len(self.files) - 1} more files" if len(self.files) > 1 else "")
+
+
+@dataclass(frozen=True, eq=False)
+class FreezeSlice(Job):
+    """The first slice. The corpus is no part of its key, so the corpus as it was at first use decides it for
+    good, and of two runs that start at once, both go on with the one that was published.
+
+    Unlike other artifacts it can't be made again. Raising its version would thaw every user's slice.
+    """
+
+    kind = "frozen-slice"
+    step = "retention"
+
+    frac: float
+    seed: int
+    edition: int
+    id_field: str | None
+    corpus: Corpus = field(compare=False)
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.retention.corpus import read_sections
+        from posteval.core.retention.frozen import write_frozen
+        from posteval.core.retention.scan import first_slice
+
+        read = partial(read_sections, self.corpus.files, self.corpus.fields)
+        write_frozen(out, first_slice(read, self.frac, self.seed))
+        out.facts["corpus"] = fingerprint(self.corpus)
+        if set(store.names(f"artifacts/{self.kind}")) - {self.key}:
+            out.notes.append(
+                "This slice replaces one that was frozen under another frac, seed, edition or id field. "
+                "The trainer may have seen its sections."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Job):
+    """The frozen slice, in the corpus as it is now."""
+
+    kind = "slice"
+    step = "retention"
+    shows = {"slice": "sections.parquet"}  # noqa: RUF012
+
+    frozen: FreezeSlice
+    corpus: Corpus
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.retention.corpus import read_sections
+        from posteval.core.retention.frozen import read_frozen, write_slice
+        from posteval.core.retention.scan import frozen_slice
+
+        frozen = store.open(self.frozen)
+        if is_first := frozen.facts["corpus"] == fingerprint(self.corpus):
+            scan = read_frozen(frozen)
+        else:
+            batches = read_sections(self.corpus.files, self.corpus.fields)
+            scan = frozen_slice(batches, frozen.facts["threshold"], self.frozen.seed)
+        write_slice(store, out, frozen, scan, self.corpus.name, is_first=is_first)
+
+
+@dataclass(frozen=True, eq=False)
+class FindLeaks(Job):
+    kind = "leaks"
+    step = "retention"
+    shows = {"leaks": "leaks.parquet"}  # noqa: RUF012
+
+    slice: Slice
+    training: tuple[Source, ...]
+    id_field: str | None
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.retention.frozen import SECTIONS
+        from posteval.core.retention.leaks import write_leaks
+
+        members = store.open(self.slice)
+        id_field = self.id_field or members.facts["id_field"] or "section_id"
+        write_leaks(out, members.table(SECTIONS, ["section_id", "text"]), self.training, id_field)
+
+
+def files_at(digests: Digests, location: str) -> tuple[Source, ...]:
+    """The file, or those that a glob matches."""
+    urls = [] if filesystem(location).exists(location) else find(location)
+    return tuple(map(digests.file, urls or [location]))
+
+
+def slice_job(settings: Retention, digests: Digests) -> Slice:
+    corpus = Corpus(files_at(digests, settings.corpus), settings.fields)
+    return Slice(FreezeSlice(settings.frac, settings.seed, settings.edition, settings.fields.id, corpus), corpus)
+
+
+def plan_slice(plan: Plan) -> None:
+    if not (settings := plan.config.retention):
+        return
+    members = slice_job(settings, plan.digests)
+    plan.add("frozen_slice", members.frozen)
+    plan.add("slice", members)
+    if settings.training:
+        plan.add("leaks", FindLeaks(members, files_at(plan.digests, settings.training), settings.training_id))
+
+
+def plan_retention(plan: Plan, checkpoint: CheckpointPlan) -> None: ...

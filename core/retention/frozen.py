@@ -1,0 +1,123 @@
+"""The slice in the store: frozen once, then read against the corpus as it is now, with what has changed."""
+
+import time
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from posteval.core.errors import InputError
+from posteval.core.retention.scan import Scan
+from posteval.core.store import Artifact, Draft, Store
+from posteval.core.store.files import unique_name
+
+SECTIONS = "sections.parquet"
+CHANGES = "changes.parquet"
+CHANGES_SCHEMA = pa.schema(
+    [
+        ("section_id", pa.large_string()),
+        ("change", pa.large_string()),  # joined, changed, vanished or duplicate
+    ]
+)
+
+Texts = dict[str, list[str]]
+"""The digests of each member's text: one, unless the corpus repeats its id."""
+
+
+def write_scan(out: Draft, scan: Scan) -> None:
+    out.write_table(SECTIONS, scan.members)
+    out.facts |= {"sections": scan.sections, "threshold": scan.threshold, "id_field": scan.id_field}
+
+
+def write_frozen(out: Draft, scan: Scan) -> None:
+    write_scan(out, scan)
+    repeated = {"section_id": list(scan.repeated), "count": list(scan.repeated.values())}
+    out.write_table("repeated.parquet", pa.table(repeated))
+
+
+def read_frozen(frozen: Artifact) -> Scan:
+    repeated = dict(zip(*frozen.table("repeated.parquet").to_pydict().values(), strict=True))
+    facts = frozen.facts
+    return Scan(frozen.table(SECTIONS), facts["threshold"], facts["sections"], repeated, facts["id_field"])
+
+
+def write_slice(store: Store, out: Draft, frozen: Artifact, scan: Scan, corpus: str, *, is_first: bool) -> None:
+    """Write the members, and how they differ from what each was when it joined."""
+    if not len(scan.members):
+        raise InputError(
+            f"{corpus} holds none of the sections of the slice that was frozen on {frozen.manifest.created[:10]}. "
+            "If it is meant to be another corpus, raise retention.edition to freeze a new slice."
+        )
+    write_scan(out, scan)
+    changes = {"joined": [], "changed": [], "vanished": []} if is_first else _changes(store, frozen, scan)
+    changes["duplicate"] = list(scan.repeated) if scan.id_field else []
+    ids, kinds = [i for found in changes.values() for i in found], [k for k, found in changes.items() for _ in found]
+    out.write_table(CHANGES, pa.table([ids, kinds], schema=CHANGES_SCHEMA))
+    out.facts |= {kind: len(found) for kind, found in changes.items()}
+    out.facts |= {"members": len(pc.unique(scan.members["section_id"])), "frozen": frozen.manifest.created}
+
+    if repeats := describe_repeats(scan, corpus):
+        if scan.id_field:
+            out.find("duplicate_section_ids", repeats)
+        else:
+            out.notes.append(repeats)
+    if changed := changes["changed"]:
+        out.find(
+            "slice_text_changed",
+            f"The text of {len(changed):,} of the slice's sections changed after they joined it: {some(changed)}. "
+            "A loss on the new text is never compared with one on the old.",
+        )
+    if vanished := changes["vanished"]:
+        out.find(
+            "slice_members_vanished",
+            f"{len(vanished):,} of the slice's sections are no longer in {corpus}: {some(vanished)}. They are left "
+            "out of every checkpoint's loss. Put them back, or raise retention.edition to freeze a new slice.",
+        )
+    if joined := changes["joined"]:
+        out.notes.append(
+            f"{len(joined):,} sections have joined the slice since it was frozen. The trainer must exclude them too: "
+            "`posteval slice` prints the list as it is now."
+        )
+
+
+def describe_repeats(scan: Scan, corpus: str) -> str | None:
+    if not scan.repeated:
+        return None
+    if not scan.id_field:
+        return f"{len(scan.repeated):,} texts occur more than once in {corpus}. Each counts as one section."
+    return (
+        f"Duplicate ids in {corpus}: {some(scan.repeated)} ({len(scan.repeated):,} in all). Each counts once towards "
+        "the slice's size, and all of its texts are held out together. Give every section its own id."
+    )
+
+
+def some(ids: Collection[str], most: int = 3) -> str:
+    rest = f" and {len(ids) - most:,} more" if len(ids) > most else ""
+    return ", ".join(map(repr, islice(ids, most))) + rest
+
+
+def _changes(store: Store, frozen: Artifact, scan: Scan) -> dict[str, list[str]]:
+    first, now = _texts(frozen.table(SECTIONS, ["section_id", "digest"])), _texts(scan.members)
+    # Those that joined later are in a log beside the artifacts, which may be collected. Each writer adds a file
+    # of its own, so runs side by side lose nothing, and the earliest entry for an id counts.
+    log = f"slices/{frozen.manifest.key}"
+    known: Texts = {}
+    for name in reversed(store.names(log)):
+        known |= store.read_json(f"{log}/{name}")
+    known |= first
+    if new := {section_id: texts for section_id, texts in now.items() if section_id not in known}:
+        store.write_json(f"{log}/{time.time_ns()}-{unique_name()}.json", new)
+    return {
+        "joined": [section_id for section_id in now if section_id not in first],
+        "changed": [section_id for section_id, texts in now.items() if known.get(section_id, texts) != texts],
+        "vanished": sorted(known.keys() - now.keys()),
+    }
+
+
+def _texts(members: pa.Table) -> Texts:
+    texts: Texts = {}
+    rows: Iterable[tuple[str, str]] = zip(members["section_id"].to_pylist(), members["digest"].to_pylist(), strict=True)
+    for section_id, digest in rows:
+        texts.setdefault(section_id, []).append(digest)
+    return texts
