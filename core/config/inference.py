@@ -1,7 +1,59 @@
-"""[inference]"""
+"""[inference], and the options of a reward that is a model."""
 
-from posteval.core.config.base import Section
+from typing import Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from posteval.core.config.base import Section, config_folder, locate
+
+COMPLETIONS = "completions"
+
+Pooling = Literal["mean", "last", "first", "tokens"]
 
 
-class Inference(Section):
-    model: str | None = None
+class Running(Section):
+    """What any model takes. Of these, only `tokenizer` and `context` can change a result."""
+
+    tokenizer: str | None = None
+    context: int | None = Field(default=None, ge=4)
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
+    batch_size: int | None = Field(default=None, ge=1)
+    token_budget: int | None = Field(default=None, ge=1)
+    threads: int | None = Field(default=None, ge=1)
+
+
+class Inference(Running):
+    model: str | None = Field(default=None, min_length=1)
+    fixed_model: str | None = Field(default=None, min_length=1)
+    inputs: str | None = Field(default=None, min_length=1)
+    columns: dict[str, str] = Field(default_factory=dict)
+    outputs: tuple[str, ...] | None = None
+    probes: tuple[str, ...] = ()
+    pooling: Pooling = "mean"
+    dtype: Literal["float32", "float16"] = "float32"
+    compression: Literal["gzip", "lzf"] | None = None
+    max_gb: float | None = Field(default=None, gt=0)
+    policy_head: str | None = None
+    cka_rows: int = Field(default=4096, ge=2)
+
+    @field_validator("inputs")
+    @classmethod
+    def _locate_a_file(cls, inputs: str | None, info: ValidationInfo) -> str | None:
+        return inputs if inputs is None or inputs == COMPLETIONS else locate(inputs, config_folder(info))
+
+    @model_validator(mode="after")
+    def _has_what_it_needs(self) -> Self:
+        if self.inputs and not (self.model or self.fixed_model):
+            raise ValueError("`inputs` needs a `model` inside each checkpoint, or one `fixed_model` for all")
+        if self.probes and not self.inputs:
+            raise ValueError(f'`probes` needs `inputs` to run the model on: a file, or "{COMPLETIONS}"')
+        return self
+
+
+class RewardOptions(Running):
+    """`options` of a [[rewards]] entry that has `model`."""
+
+    text: Literal["auto", "chat", "pair", "joined", "completion"] = "auto"
+    output: str | None = None
+    label: int | str | None = None
+    activation: Literal["none", "sigmoid", "softmax"] = "none"

@@ -1,0 +1,1 @@
+"""ONNX Runtime as the engine behind probes, embeddings, reward models and log-probabilities."""

@@ -1,0 +1,131 @@
+"""Jobs that run a model: activations, their drift from the baseline, and a reward model's scores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from posteval.core.config.inference import COMPLETIONS, Inference, Pooling, RewardOptions, Running
+from posteval.core.config.rewards import Reward
+from posteval.core.errors import InputError
+from posteval.core.plan.model import CheckpointPlan, Plan
+from posteval.core.plan.models import Model, fixed_model, language_model, reward_model, reward_options
+from posteval.core.store import Draft, Job, Source, Store
+
+__all__ = ["Model", "language_model", "model_reward", "plan_activations", "plan_drift", "reward_model"]
+
+ACTIVATIONS = "activations.h5"
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Which tensors are kept, and in what form."""
+
+    outputs: tuple[str, ...] | None = None
+    probes: tuple[str, ...] = ()
+    pooling: Pooling = "mean"
+    dtype: str = "float32"
+    compression: str | None = None
+    max_gb: float | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Activations(Job):
+    kind = "activations"
+    step = "inference"
+    gpu = True
+    shows: ClassVar[Mapping[str, str]] = {"activations": ACTIVATIONS}
+
+    model: Model
+    rows: Source | Job
+    """A file of inputs, or the rollouts whose completions are."""
+    columns: dict[str, str]
+    recording: Recording
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.inference.activations import write_activations
+
+        rows = self.rows if isinstance(self.rows, Source) else store.open(self.rows)
+        write_activations(store, self.model, rows, self.columns, self.recording, out)
+
+
+@dataclass(frozen=True, eq=False)
+class Drift(Job):
+    kind = "drift"
+    step = "inference"
+    shows: ClassVar[Mapping[str, str]] = {"drift": "drift.parquet"}
+
+    baseline: Job
+    current: Job
+    policy_head: str | None
+    cka_rows: int
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.inference.drift import write_drift
+
+        write_drift(store.open(self.baseline), store.open(self.current), self.policy_head, self.cka_rows, out)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelReward(Job):
+    kind = "model-reward"
+    step = "score"
+    gpu = True
+
+    model: Model
+    rollouts: Job
+    options: RewardOptions
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.inference.reward import write_model_reward
+
+        write_model_reward(store, self.model, store.open(self.rollouts), self.options, out)
+
+
+def model_reward(plan: Plan, reward: Reward, rollouts: Job) -> Job:
+    """The raw scores of a [[rewards]] entry that has `model`, for any job that writes rollouts."""
+    location = str(reward.model)
+    options = reward_options(location, reward.options)
+    # How it runs goes with the model, which keeps what it should out of the key.
+    scoring = RewardOptions(**options.model_dump(exclude=set(Running.model_fields)))
+    return ModelReward(reward_model(plan, location, reward.options), rollouts, scoring)
+
+
+def plan_activations(plan: Plan, checkpoint: CheckpointPlan) -> None:
+    settings = plan.config.inference
+    if not (settings and settings.inputs):
+        return
+    if settings.inputs == COMPLETIONS and not plan.config.shards:
+        raise InputError(f'inference.inputs = "{COMPLETIONS}" needs a [shards] section, which says where they are.')
+    model = fixed_model(plan) or language_model(plan, checkpoint)
+    rows = checkpoint.jobs.get("rollouts") if settings.inputs == COMPLETIONS else _input_file(plan, settings.inputs)
+    if model and rows:
+        checkpoint.add_or_keep("activations", _activations(model, rows, settings))
+
+
+def plan_drift(plan: Plan, checkpoint: CheckpointPlan) -> None:
+    settings = plan.config.inference
+    baseline = plan.baseline.jobs.get("activations") if plan.baseline else None
+    # What is kept of a deleted baseline under other settings can't be compared with anything new.
+    if not settings or settings.fixed_model or not isinstance(baseline, Activations):
+        return
+    if settings.inputs != COMPLETIONS and "activations" not in checkpoint.jobs:
+        return
+    if model := language_model(plan, checkpoint):
+        # Checkpoints write different completions, so each is run on the baseline's.
+        current = _activations(model, baseline.rows, settings)
+        drift = Drift(baseline, current, settings.policy_head, settings.cka_rows)
+        if not checkpoint.is_lost(drift):
+            checkpoint.add("drift", drift)
+
+
+def _input_file(plan: Plan, url: str) -> Source:
+    planned = (other.jobs.get("activations") for other in plan.checkpoints.values())
+    known = next((job.rows for job in planned if isinstance(job, Activations)), None)
+    return known if isinstance(known, Source) else plan.digests.file(url)
+
+
+def _activations(model: Model, rows: Source | Job, settings: Inference) -> Activations:
+    recording = Recording(
+        settings.outputs, settings.probes, settings.pooling, settings.dtype, settings.compression, settings.max_gb
+    )
+    return Activations(model, rows, settings.columns, recording)

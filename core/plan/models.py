@@ -1,0 +1,153 @@
+"""A model as a job's field: its files, known by content, and the export that Hugging Face weights run in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from posteval.core.config import explain
+from posteval.core.config.inference import RewardOptions, Running
+from posteval.core.errors import InputError
+from posteval.core.inference.files import CONFIG, TOKENIZER, TOKENIZER_FILES, model_files, path_or_hub, read_json
+from posteval.core.inference.files import tokenizer_files as find_tokenizer
+from posteval.core.store import Draft, Job, Source, Store
+from posteval.core.store.files import filesystem
+from posteval.core.store.sources import Digests
+
+if TYPE_CHECKING:
+    from posteval.core.plan.model import CheckpointPlan, Plan
+
+# What trainers rewrite in config.json, though the graph stays the same.
+INCIDENTAL = {
+    *("_name_or_path", "transformers_version", "transformers.js_config", "torch_dtype", "dtype", "use_cache"),
+    *("bos_token_id", "eos_token_id", "initializer_range", "is_llama_config", "task_specific_params"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Export(Job):
+    """An architecture's ONNX graph, without weights: one for all the checkpoints of a run."""
+
+    kind = "export"
+    step = "score"
+
+    config: dict[str, Any]
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.inference.weights import export_architecture
+
+        export_architecture(self.config, out)
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Source
+    """An ONNX file, or the config.json of Hugging Face weights."""
+    weights: tuple[Source, ...]
+    """External data, or safetensors."""
+    text_files: tuple[Source, ...]
+    """The tokenizer's files and config.json, where there are any."""
+    context: int | None
+    running: Running = field(compare=False)
+    # config.json stands for it in the key, which must still be known after the trainer deletes that file.
+    export: Export | None = field(compare=False)
+
+    def text_file(self, name: str) -> Source | None:
+        return next((file for file in self.text_files if file.name == name), None)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """One of its JSON files; empty where there is none."""
+        file = self.text_file(name)
+        return read_json(file) if file else {}
+
+
+def language_model(plan: Plan, checkpoint: CheckpointPlan) -> Model | None:
+    """The checkpoint's own model, or else the fixed one. None where [inference] names neither."""
+    settings = plan.config.inference
+    if settings and settings.model:
+        files = checkpoint.sources.get("model") or _checkpoint_files(checkpoint, settings.model)
+        tokenizer = _chosen_tokenizer(plan.digests, settings.tokenizer, plan.config.folder)
+        return _model(files, tokenizer, settings, gone=files[0] in checkpoint.gone)
+    return fixed_model(plan)
+
+
+def fixed_model(plan: Plan) -> Model | None:
+    settings = plan.config.inference
+    if not (settings and settings.fixed_model):
+        return None
+    if settings.model:  # the tokenizer and the context are then those of the checkpoints
+        settings = settings.model_copy(update={"tokenizer": None, "context": None})
+    return model_at(plan.digests, str(settings.fixed_model), plan.config.folder, settings)
+
+
+def reward_model(plan: Plan, location: str, options: Mapping[str, Any] | None = None) -> Model:
+    """The model at a path or under a hub name, with the `options` of a [[rewards]] entry."""
+    return model_at(plan.digests, location, plan.config.folder, reward_options(location, options or {}))
+
+
+def reward_options(location: str, options: Mapping[str, Any]) -> RewardOptions:
+    try:
+        return RewardOptions.model_validate(dict(options))
+    except ValidationError as error:
+        raise InputError(f"The options of the reward model {location}: {'; '.join(explain(error))}") from None
+
+
+@lru_cache(maxsize=16)  # each plan has its own `digests`, and asks once per checkpoint
+def _fixed_files(digests: Digests, location: str, folder: str | None) -> tuple[Source, ...]:
+    return model_files(digests, path_or_hub(location, folder))
+
+
+def model_at(digests: Digests, location: str, folder: str | None, running: Running) -> Model:
+    tokenizer = _chosen_tokenizer(digests, running.tokenizer, folder)
+    return _model(_fixed_files(digests, location, folder), tokenizer, running)
+
+
+@lru_cache(maxsize=16)
+def _chosen_tokenizer(digests: Digests, location: str | None, folder: str | None) -> tuple[Source, ...]:
+    if location is None:
+        return ()
+    url = path_or_hub(location, folder, weights=False).removesuffix(f"/{TOKENIZER}")
+    if files := find_tokenizer(digests, url):
+        return files
+    raise InputError(f"tokenizer: there is no {TOKENIZER} in {url}.")
+
+
+def _checkpoint_files(checkpoint: CheckpointPlan, inside: str) -> tuple[Source, ...]:
+    """As they are now, or else as they were before the trainer deleted them."""
+    url, inside = checkpoint.checkpoint.url, inside.removeprefix("./").rstrip("/")
+    if not checkpoint.checkpoint.is_file and inside not in ("", "."):
+        url = f"{url}/{inside}"
+    try:
+        files = model_files(checkpoint.digests, url)
+    except InputError:
+        files = checkpoint.record.sources.get("model", ()) if checkpoint.record else ()
+        if all(filesystem(file.url).exists(file.url) for file in files):
+            raise
+        checkpoint.gone.update(files)
+    checkpoint.sources["model"] = files
+    return files
+
+
+def _model(files: tuple[Source, ...], tokenizer: tuple[Source, ...], running: Running, gone: bool = False) -> Model:
+    graph = files[0]
+    own_tokenizer = tuple(file for file in files if file.name in TOKENIZER_FILES)
+    config = tuple(file for file in files if file.name == CONFIG)
+    weights = tuple(file for file in files[1:] if file not in own_tokenizer + config)
+    export = Export(_architecture(graph)) if graph.name == CONFIG and not gone else None
+    return Model(graph, weights, (tokenizer or own_tokenizer) + config, running.context, running, export)
+
+
+def _architecture(source: Source) -> dict[str, Any]:
+    config = read_json(source)
+    if "quantization_config" in config:
+        raise InputError(f"{source.url}: the weights are quantised. Save them in bfloat16, float16 or float32.")
+    if not config.get("architectures") or not config.get("model_type"):
+        raise InputError(f"{source.url} lacks `architectures` or `model_type`. Save it with save_pretrained().")
+    # A classifier finds its last token by the pad id, and some encoders count positions from it.
+    pads_freely = config["architectures"][0].endswith("ForCausalLM") and "roberta" not in config["model_type"]
+    ignored = INCIDENTAL | ({"pad_token_id"} if pads_freely else set())
+    return {name: value for name, value in config.items() if name not in ignored}
