@@ -31,7 +31,7 @@ def nullable(values: Floats) -> pa.Array:
 
 def ratio(above: Floats | Ints, below: Floats | Ints, otherwise: float = np.nan) -> Floats:
     """above / below, and `otherwise` where below is 0."""
-    out = np.full(np.broadcast_shapes(np.shape(above), np.shape(below)), otherwise)
+    out = np.full(np.broadcast_shapes(np.shape(above), np.shape(below)), otherwise, dtype=np.float64)
     return np.divide(above, below, out=out, where=below != 0)
 
 

@@ -16,6 +16,17 @@ class IncompleteError(InputError):
     """A checkpoint is only partly there: still being written, cut short, or being deleted."""
 
 
+class BadRowError(InputError):
+    """One of the rows given to a function is wrong. Its caller knows which file and line that row is."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return f"row {self.row}: {self.problem}"
+
+
 class StoreError(PostevalError):
     """The store can't be read or written."""
 

@@ -46,3 +46,8 @@ class Shards(Section):
     drop_parse_failed: bool = False
     ranks: int | None = Field(default=None, gt=0)
     breakdown: tuple[str, ...] = ()
+
+    def for_reading(self) -> Self:
+        """Only what changes the rows that are read from given files."""
+        join = self.join and self.join.model_copy(update={"file": ""})
+        return self.model_copy(update={"files": Shards().files, "ranks": None, "breakdown": (), "join": join})

@@ -22,12 +22,16 @@ SCHEMA = pa.schema(
         ("rollout", pa.int64()),  # counts a prompt's rows, across shards
         ("shard", TEXT),  # the file's name
         ("position", pa.int64()),  # counts the rollouts in that file, dropped ones too
+        ("line", pa.int64()),  # the line, row or record of that file, from 1
         ("prompt", TEXT),
         ("completion", TEXT),
         ("ground_truth", TEXT),
         ("parse_failed", pa.bool_()),
     ]
 )
+
+SHADOWED = "input."
+"""Goes before the name of an input's field that one of the schema's columns has taken."""
 
 _JSON = {b"encoding": b"json"}
 
@@ -43,6 +47,9 @@ def is_json(field: pa.Field) -> bool:
 def encode(name: str, values: Sequence[Any]) -> tuple[pa.Field, pa.Array]:
     """Python values as a column of the narrowest type that loses nothing."""
     kinds = set(map(type, values)) - {type(None)}
+    if float in kinds:  # NaN is how pandas writes a gap, in a column of any type
+        values = [None if value != value else value for value in values]
+        kinds = set(map(type, values)) - {type(None)}
     if not kinds:
         return pa.field(name, pa.null()), pa.nulls(len(values))
     for allowed, kind in (
@@ -61,7 +68,7 @@ def encode(name: str, values: Sequence[Any]) -> tuple[pa.Field, pa.Array]:
 
 
 def as_json(values: Sequence[Any]) -> pa.Array:
-    encoded = [None if value is None else to_json(value, bytes_mode="base64") for value in values]
+    encoded = [None if value is None else to_json(value, bytes_mode="base64", fallback=str) for value in values]
     return pa.array(encoded, pa.large_binary()).view(TEXT)
 
 
@@ -71,6 +78,12 @@ def values(rows: pa.Table | pa.RecordBatch, name: str) -> list[Any]:
     if not is_json(rows.schema.field(name)):
         return stored
     return from_json("[" + ",".join("null" if text is None else text for text in stored) + "]")
+
+
+def where(rows: pa.Table, index: int) -> str:
+    """A row's place, for a message."""
+    shard, line = rows["shard"][index].as_py(), rows["line"][index].as_py()
+    return f"{shard}, row {line}" if line else f"sample {rows['sample_id'][index].as_py()!r}"
 
 
 def batches(rollouts: Artifact, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:

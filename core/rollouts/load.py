@@ -1,0 +1,198 @@
+"""A checkpoint's shards, merged into one rollouts table.
+
+Shards are read into parts first, and written out after: only then is it known what type each column has,
+and how a prompt's rollouts are numbered across ranks. One part at a time is in memory.
+"""
+
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import TypeAdapter
+
+from posteval.core.arrays import Groups, Ints, flat
+from posteval.core.config.inputs import Shards
+from posteval.core.errors import IncompleteError, InputError
+from posteval.core.rollouts.shards import Reading, read_join, read_shard
+from posteval.core.rollouts.table import (
+    ROLLOUTS,
+    SCHEMA,
+    SHADOWED,
+    TEXT,
+    as_json,
+    is_json,
+    json_field,
+    with_known_types,
+)
+from posteval.core.store import Artifact, Draft, Source
+
+REJECTS = pa.schema([("shard", TEXT), ("line", pa.int64()), ("reason", TEXT), ("text", TEXT)])
+KEEP_IN_MEMORY_BYTES = 512 << 20
+
+_RANK = re.compile(r"(?:rank|gpu)[-_]?([0-9]+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some consecutive rollouts, in memory or in an Arrow file."""
+
+    schema: pa.Schema
+    identity: pa.Table
+    content: pa.Table | Path
+
+    @classmethod
+    def of(cls, table: pa.Table, path: Path | None = None) -> "Part":
+        own_numbers = [n for n in table.column_names if n == f"{SHADOWED}rollout" or n.endswith("[].rollout")]
+        return cls(table.schema, table.select(["sample_id", "parse_failed", *own_numbers[:1]]), path or table)
+
+    def read(self) -> pa.Table:
+        return _read_arrow(self.content) if isinstance(self.content, Path) else self.content
+
+
+def load_rollouts(
+    shards: Sequence[Source], settings: Shards, join: Source | None, out: Draft, read: Sequence[Artifact] = ()
+) -> None:
+    """`read` holds each shard as `save_shard` left it, where other machines have done that already."""
+    readings = {shard.name: Reading() for shard in shards}
+    if read:
+        readings = {name: TypeAdapter(Reading).validate_python(a.facts) for name, a in zip(readings, read, strict=True)}
+        paths = (artifact.path(name) for artifact in read for name in artifact.manifest.files)
+        parts = [Part.of(_read_arrow(path), path) for path in paths]
+    else:
+        joined = read_join(join, settings.join.on) if join and settings.join else {}
+        tables = (t for shard in shards for t in read_shard(shard, settings, joined, readings[shard.name]))
+        parts = list(_parts(tables, out.path("parts"), KEEP_IN_MEMORY_BYTES))
+    _require_alike(shards, readings)
+    _write(parts, settings.drop_parse_failed, out)
+    shutil.rmtree(out.path("parts"), ignore_errors=True)
+    _describe(readings, out)
+
+
+def save_shard(shard: Source, settings: Shards, join: Source | None, out: Draft) -> None:
+    reading = Reading()
+    joined = read_join(join, settings.join.on) if join and settings.join else {}
+    list(_parts(read_shard(shard, settings, joined, reading), out.folder, 0))
+    out.facts = asdict(reading)
+
+
+def _parts(tables: Iterable[pa.Table], folder: Path, memory: int) -> Iterator[Part]:
+    for number, table in enumerate(tables):
+        memory -= table.nbytes
+        if memory >= 0:
+            yield Part.of(table)
+            continue
+        folder.mkdir(exist_ok=True)
+        path = folder / f"{number:06}.arrow"
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table)
+        yield Part.of(table, path)
+
+
+def _read_arrow(path: Path) -> pa.Table:
+    with pa.OSFile(str(path)) as file:
+        return pa.ipc.open_stream(file).read_all()
+
+
+def _require_alike(shards: Sequence[Source], readings: dict[str, Reading]) -> None:
+    filled = [shard for shard in shards if readings[shard.name].rollouts]
+    if not filled:
+        raise IncompleteError(f"{shards[0].url} holds no rollouts. If nothing is still writing it, write it again.")
+    # Without this, a shard that lacks its ground truths would be scored against "nothing there".
+    for name in ("sample_id", "ground_truth"):
+        having = {name in readings[shard.name].fields: shard for shard in filled}
+        if len(having) > 1:
+            path = readings[having[True].name].fields[name]
+            raise InputError(f"{having[False].url} has no field {path!r}, which {having[True].name} has. Add it.")
+
+
+def _write(parts: list[Part], drop_parse_failed: bool, out: Draft) -> None:
+    schema = _widest([part.schema for part in parts])
+    groups = Groups.of(pa.chunked_array([flat(part.identity["sample_id"]) for part in parts]))
+    failed = pa.chunked_array([flat(part.identity["parse_failed"]).cast(pa.bool_()) for part in parts])
+    numbers, kept = _rollout_numbers(parts, groups), ~(failed.fill_null(False).to_numpy() & drop_parse_failed)
+    if not kept.any():
+        raise InputError("Every row is flagged `parse_failed`, so `drop_parse_failed` leaves none. Turn it off.")
+    options = {"use_dictionary": ["shard", "prompt"], "write_statistics": False, "compression": "lz4"}
+    with pq.ParquetWriter(out.path(ROLLOUTS), schema, **options) as writer:
+        start = 0
+        for part in parts:
+            rows = slice(start, start := start + len(part.identity))
+            table = _widened(part.read(), schema).set_column(1, schema.field("rollout"), pa.array(numbers[rows]))
+            if kept[rows].any():
+                writer.write_table(table if kept[rows].all() else table.filter(kept[rows]))
+    out.facts.update(rows=int(kept.sum()), prompts=int(np.count_nonzero(groups.sum(kept))))
+    if failed.null_count < len(failed):
+        rate = groups.mean(failed.fill_null(False).to_numpy().astype(np.float64))
+        out.write_measures("shards", groups.names, {"text/parse_failure_rate": rate})
+    if not kept.all():
+        out.notes.append(f"{np.count_nonzero(~kept)} rows flagged `parse_failed` are left out, which flatters a model.")
+
+
+def _rollout_numbers(parts: list[Part], groups: Groups) -> Ints:
+    """The input's own numbers, where they tell a prompt's rollouts apart; else a count in input order."""
+    own = [part.identity.column(2) for part in parts if part.identity.num_columns > 2]
+    if len(own) == len(parts) and all(column.type == pa.int64() and not column.null_count for column in own):
+        numbers = np.concatenate([column.to_numpy() for column in own])
+        order = np.lexsort((numbers, groups.index))
+        if (np.diff(numbers[order]) | np.diff(groups.index[order])).all():
+            return numbers
+    return groups.position()
+
+
+def _widest(schemas: list[pa.Schema]) -> pa.Schema:
+    """The types that hold every part's values: floats for integers beside floats, JSON for any other mixture."""
+    widest: dict[str, pa.Field] = {}
+    for field in (field for schema in schemas for field in schema):
+        known = widest.setdefault(field.name, field)
+        if field.type == pa.null() or known.equals(field, check_metadata=True):
+            continue
+        if known.type == pa.null():
+            widest[field.name] = field
+        elif {known.type, field.type} == {pa.int64(), pa.float64()} and field.name not in SCHEMA.names:
+            widest[field.name] = field.with_type(pa.float64())
+        else:
+            widest[field.name] = json_field(field.name)
+    return with_known_types(pa.schema(widest.values()))
+
+
+def _widened(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    def column(field: pa.Field) -> pa.Array | pa.ChunkedArray:
+        if field.name not in table.column_names:
+            return pa.nulls(len(table), field.type)
+        if is_json(field) and not is_json(table.schema.field(field.name)):
+            return as_json(table[field.name].to_pylist())
+        return pc.cast(table[field.name], field.type, safe=False)
+
+    return pa.table([column(field) for field in schema], schema=schema)
+
+
+def _describe(readings: dict[str, Reading], out: Draft) -> None:
+    first = next(reading for reading in readings.values() if reading.rollouts)
+    rejects = [(name, row) for name, reading in readings.items() for row in reading.rejects]
+    out.facts.update(
+        format=first.format or "mapped",
+        fields=first.fields,
+        shards={name: reading.rollouts for name, reading in readings.items()},
+        rejected=len(rejects),
+    )
+    out.notes += [f"{name}: {note}" for name, reading in readings.items() for note in reading.notes]
+    if not first.fields.keys() & {"sample_id", "prompt"}:
+        out.notes.append("Rows have no id and no prompt, so checkpoints are paired by file, line and ground truth.")
+    if rejects:
+        rows = [dict(zip(REJECTS.names, (name, r.number, r.reason, r.text), strict=True)) for name, r in rejects]
+        out.write_table("rejects.parquet", pa.Table.from_pylist(rows, REJECTS))
+        name, row = rejects[0]
+        message = f"Skipped {len(rejects)} bad rows, kept in rejects.parquet. The first is {name}, row {row.number}"
+        out.find("bad_rows", f"{message}: {row.reason}")
+    ranks = {int(match[1]) for name in readings if (match := _RANK.search(name))}
+    if absent := sorted(set(range(min(max(ranks, default=0), 100_000))) - ranks):
+        listed = ", ".join(map(str, absent[:8])) + ", …" * (len(absent) > 8)
+        out.find("missing_rank", f"There is no shard for rank {listed}, so its prompts are not counted.")
+    if empty := [name for name, reading in readings.items() if not reading.rollouts]:
+        out.find("missing_rank", f"{', '.join(empty[:8])} holds no rollouts, so its prompts are not counted.")
