@@ -5,6 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from posteval.core.config.base import Section, config_folder, locate
+from posteval.core.config.built_in import BUILT_IN
+from posteval.core.errors import suggest
 
 Estimator = Literal["trl", "trl_batch", "population", "verl", "openrlhf", "dr_grpo", "rloo", "gdpo", "flow_grpo"]
 
@@ -41,6 +43,11 @@ class Reward(Section):
     def _one_source(self) -> Self:
         if sum(source is not None for source in (self.use, self.column, self.model)) != 1:
             raise ValueError(f"reward {self.name!r} needs exactly one of `use`, `column` and `model`")
+        if self.use and ":" not in self.use:
+            if self.use not in BUILT_IN:
+                own = "Your own is written 'file.py:function'."
+                raise ValueError(f"no built-in reward is named {self.use!r}. {suggest(self.use, BUILT_IN)} {own}")
+            BUILT_IN[self.use].model_validate(self.options)
         return self
 
 

@@ -12,6 +12,7 @@ from posteval.core.errors import InputError, PostevalError, suggest
 from posteval.core.store import Job, Source, Store, Stored
 from posteval.core.store.files import filesystem
 from posteval.core.store.sources import Digests
+from posteval.core.user_code import UserFunction
 
 J = TypeVar("J", bound=Job)
 
@@ -112,6 +113,13 @@ class Plan(Slots):
     checkpoints: dict[str, CheckpointPlan]
     """Those that are asked for or were evaluated before, in order."""
     baseline: CheckpointPlan | None
+    functions: dict[str, UserFunction] = field(default_factory=dict)
+
+    def function(self, use: str) -> UserFunction:
+        """One of the user's functions. Its source is read once a plan, not once a checkpoint."""
+        if use not in self.functions:
+            self.functions[use] = UserFunction.locate(use, self.digests, self.config.folder)
+        return self.functions[use]
 
     def named(self, name: str, setting: str) -> CheckpointPlan:
         """The checkpoint that a setting names."""

@@ -1,0 +1,130 @@
+"""Raw scores under a stack: scores.parquet with totals and advantages, and the metrics per prompt."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from posteval.core.arrays import Flags, Floats, Groups, floats, nullable
+from posteval.core.errors import InputError
+from posteval.core.rewards.advantages import advantages, dead_groups, phantom_groups, variance_shares
+from posteval.core.rewards.stack import Stack
+from posteval.core.rollouts.columns import field_values
+from posteval.core.rollouts.table import ROLLOUTS
+from posteval.core.statistics import pass_at_k
+from posteval.core.store import Artifact, Draft
+
+SCORES = "scores.parquet"
+MOST_BREAKDOWN_VALUES = 100
+WELL_FORMED = "[well_formed=true]"
+
+Measures = Iterator[tuple[str, Floats]]
+
+
+def write_scores(
+    rollouts: Artifact,
+    features: Artifact,
+    rewards: Mapping[str, Artifact],
+    stack: Stack,
+    breakdown: Sequence[str],
+    out: Draft,
+) -> None:
+    rows = rollouts.table(ROLLOUTS, ["sample_id", "rollout", "parse_failed"])
+    groups = Groups.of(rows["sample_id"])
+    text = features.table("features.parquet")
+    well_formed = _well_formed(text, rows)
+    # The usual size, so that a few padding duplicates among single rollouts don't pass for groups.
+    group_size = int(np.sort(groups.sizes)[(len(groups) - 1) // 2])
+
+    raw, measures = {}, dict(_text_measures(text, well_formed, groups))
+    for name, reward in rewards.items():
+        table = reward.table("reward.parquet")
+        raw[name] = floats(table["score"])
+        measures.update(_reward_measures(name, table, groups, group_size))
+        _report_missing(name, reward, len(rows), out)
+    total = stack.total(raw)
+    measures["reward/total"] = groups.mean(total)
+    if group_size > 1:
+        measures.update(_group_measures(total, groups))
+    if group_size > 1 and len(raw) > 1:
+        shares, variance = variance_shares(stack, raw, groups)
+        out.write_measures("variance", groups.names, {f"variance_share/{n}": s for n, s in shares.items()}, variance)
+    subsets = dict(_subsets(rollouts, breakdown)) | ({} if well_formed.all() else {WELL_FORMED: well_formed})
+    for label, chosen in subsets.items():
+        for name, scores in (raw | {"total": total}).items() if chosen.any() else ():
+            measures[f"reward/{name}{label}"] = groups.mean(np.where(chosen, scores, np.nan))
+    out.write_measures("prompts", groups.names, measures)
+
+    columns = raw | {"total": total, "advantage": advantages(stack, raw, groups)}
+    identity = {"sample_id": rows["sample_id"], "rollout": rows["rollout"]}
+    out.write_table(SCORES, pa.table(identity | {name: nullable(values) for name, values in columns.items()}))
+    out.facts.update(
+        group_size=group_size,
+        unscored_rows=int(np.isnan(total).sum()),
+        dead_groups=int(dead_groups(total, groups).sum()),
+        phantom_groups=int(phantom_groups(total, groups).sum()),
+        ranges={n: [np.nanmin(s).item(), np.nanmax(s).item()] for n, s in raw.items() if not np.isnan(s).all()},
+    )
+
+
+def _well_formed(text: pa.Table, rows: pa.Table) -> Flags:
+    """Rows that mark their answer, and that the eval script could parse. A script's word is enough where none do."""
+    parsed, marked = ~rows["parse_failed"].fill_null(False).to_numpy(), text["answers"].to_numpy() > 0
+    return parsed if rows["parse_failed"].null_count < len(rows) and not marked.any() else parsed & marked
+
+
+def _text_measures(text: pa.Table, well_formed: Flags, groups: Groups) -> Measures:
+    yield "text/length", groups.mean(floats(text["length"]))
+    yield "text/reasoning_length", groups.mean(floats(text["reasoning_length"]))
+    yield "text/reasoning_fraction", groups.mean(floats(text["has_reasoning"]))
+    yield "text/well_formed_fraction", groups.mean(well_formed.astype(np.float64))
+
+
+def _reward_measures(name: str, table: pa.Table, groups: Groups, group_size: int) -> Measures:
+    scores = floats(table["score"])
+    missing = np.isnan(scores)
+    yield f"reward/{name}", groups.mean(scores)
+    if missing.any():
+        yield f"missing/{name}", groups.mean(missing.astype(np.float64))
+    if not missing.all() and ((scores == 0) | (scores == 1) | missing).all():
+        right = groups.sum(scores).astype(np.int64)
+        for k in sorted({2**power for power in range(group_size.bit_length())} | {group_size}):
+            yield f"pass@{k}/{name}", pass_at_k(groups.count(scores), right, k)
+    for column in table.column_names:
+        if column == "rule":
+            for rule in ("boxed", "answer_block", "last_number", "none"):
+                yield f"answer_rule/{name}/{rule}", groups.mean(floats(pc.equal(table[column], rule)))
+        elif column != "score":
+            yield f"{column}/{name}", groups.mean(floats(table[column]))
+
+
+def _group_measures(total: Floats, groups: Groups) -> Measures:
+    is_group = groups.count(total) > 1
+    yield "groups/dead_fraction", np.where(is_group, dead_groups(total, groups), np.nan)
+    yield "groups/phantom_fraction", np.where(is_group, phantom_groups(total, groups), np.nan)
+
+
+def _subsets(rollouts: Artifact, breakdown: Sequence[str]) -> Iterator[tuple[str, Flags]]:
+    for path in breakdown:
+        labels = [
+            v if isinstance(v, str) else "null" if v is None else str(v).lower() for v in field_values(rollouts, path)
+        ]
+        subsets = Groups.of(pa.array(labels, pa.large_string()))
+        if len(subsets) > MOST_BREAKDOWN_VALUES:
+            raise InputError(
+                f"shards.breakdown: {path!r} has {len(subsets):,} values, and at most {MOST_BREAKDOWN_VALUES} can be "
+                "shown. Name a coarser field."
+            )
+        for label, index in sorted((label, index) for index, label in enumerate(subsets.names.to_pylist())):
+            yield f"[{path}={label}]", subsets.index == index
+
+
+def _report_missing(name: str, reward: Artifact, rows: int, out: Draft) -> None:
+    errors, missing = reward.facts.get("errors", 0), reward.facts.get("missing", 0)
+    if errors:
+        cause = reward.facts["first_error"].strip().splitlines()[-1].rstrip(".")
+        message = f"{name} could not score {errors} of {rows} rows, which count as missing. The first is"
+        out.find("reward_errors", f"{message} {reward.facts['first_at']}: {cause}.", f"missing/{name}")
+    if missing > errors:
+        out.notes.append(f"{name} has no score for {missing - errors} of {rows} rows. They add 0 to the total.")
