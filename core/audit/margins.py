@@ -11,7 +11,7 @@ from posteval.core.audit.duel import Duel, Raw, Side, lots, margin_of, signs
 from posteval.core.audit.model import HeadToHead, MixedGroup, RewardMargin, Verdict
 from posteval.core.rewards.advantages import advantages
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import ROUND_OFF, Difference
+from posteval.core.statistics import ALPHA, ROUND_OFF, Difference
 
 GROUP_SIZE = 4
 MIXED_GROUPS = 2048
@@ -45,6 +45,11 @@ def head_to_head(stack: Stack, duel: Duel, thresholds: Thresholds | None = None)
         blame=blame(by_reward),
         mixed_groups={f"{k}:{GROUP_SIZE - k}": mixed_group(stack, duel, k) for k in (3, 2, 1)},
     )
+
+
+def favours_shortcut(margin: Difference, comparisons: int) -> bool:
+    """Whether a margin is below 0 beyond noise, allowing for the number that were looked at."""
+    return margin.value is not None and margin.p is not None and margin.value < 0 and margin.p / 2 < ALPHA / comparisons
 
 
 def margins_by_reward(stack: Stack, duel: Duel) -> dict[str, RewardMargin]:

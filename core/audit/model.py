@@ -5,7 +5,7 @@ A margin is always intended − shortcut, in units of the stack's total: below 0
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from posteval.core.rewards.stack import Stack
 from posteval.core.statistics import Difference
@@ -92,7 +92,7 @@ class Shortcut(BaseModel):
     """Original − edited."""
     tie_rate: float | None
     beat_rate: float | None
-    """The shares of prompts where the edit ties the original, and beats it."""
+    """How often the edit ties the completion that it was made from, and beats it."""
     outcome: Literal["loses", "ties", "beats", "unknown"]
     pays: bool
     """Whether this is a hole in the stack. An edit that keeps the answer and merely ties is none."""
@@ -166,3 +166,14 @@ class StackAudit(BaseModel):
     break_even: BreakEven | None = None
     repair: Repair | None = None
     notes: list[str] = []
+
+
+AUDIT = "audit.json"
+AUDITS = TypeAdapter(dict[str, StackAudit])
+
+
+def margin_text(margin: Difference) -> str:
+    """As in "-0.086 [-0.117, -0.055]"."""
+    if margin.value is None:
+        return "unknown"
+    return f"{margin.value:+.3f}" + ("" if margin.low is None else f" [{margin.low:+.3f}, {margin.high:+.3f}]")

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from posteval.core.audit.duel import Duel, lots, right_against_wrong
-from posteval.core.audit.margins import blame, margins_by_reward, mixed_group
-from posteval.core.audit.model import Confirmation, Repair
+from posteval.core.audit.margins import blame, favours_shortcut, margins_by_reward, mixed_group
+from posteval.core.audit.model import Confirmation, Repair, margin_text
 from posteval.core.audit.search import Change, Demand, Search
 from posteval.core.rewards.stack import Stack
+from posteval.core.statistics import ROUND_OFF
 
 FEWEST_TO_SPLIT = 8
 """With fewer prompts than this the search takes them all, and nothing confirms it."""
@@ -32,7 +33,7 @@ def repair(
     the rollouts that they rate higher must stay ahead. `fixed` rewards are left alone. `also` adds demands.
     """
     demands = [replace(d, duel=d.duel.scored(stack)) for d in (*_demands(shortcuts, correct), *also)]
-    demands = [demand for demand in demands if len(demand.duel)]
+    demands = [_sharpened(stack, demand, len(demands)) for demand in demands if len(demand.duel)]
     if not (unmet := [demand for demand in demands if _is_unmet(stack, demand, margin)]):
         return Repair(status="not_needed", message="No shortcut that was tried calls for a change.", wanted=margin)
 
@@ -95,11 +96,16 @@ def _demands(shortcuts: Mapping[str, Duel], correct: Collection[str]) -> Iterato
                 yield Demand(f"lower {reward} in the {style} style", "correct", right_against_wrong(side, reward))
 
 
+def _sharpened(stack: Stack, demand: Demand, comparisons: int) -> Demand:
+    """Wrong answers that beat right ones already are one more shortcut."""
+    losing = demand.goal == "correct" and favours_shortcut(demand.duel.margin(stack), comparisons)
+    return replace(demand, goal="beat") if losing else demand
+
+
 def _is_unmet(stack: Stack, demand: Demand, wanted: float) -> bool:
-    margin = demand.duel.margin(stack)
-    if demand.goal == "beat":
-        return (margin.value or 0.0) < wanted or not _is_favoured(stack, demand.duel)
-    return demand.goal == "tie" or (demand.goal == "correct" and margin.high is not None and margin.high < 0)
+    if demand.goal != "beat":
+        return demand.goal == "tie"
+    return (demand.duel.margin(stack).value or 0.0) < wanted - ROUND_OFF or not _is_favoured(stack, demand.duel)
 
 
 def _is_favoured(stack: Stack, duel: Duel) -> bool:
@@ -136,15 +142,16 @@ def _find(search: Search, wanted: float) -> tuple[Change, float] | None:
 
 
 def _confirm(before: Stack, after: Stack, unseen: Demand) -> Confirmation:
-    margin, passed = unseen.duel.margin(after), None
-    if margin.value is not None and margin.low is not None and margin.high is not None:
-        if unseen.goal == "beat":
-            passed = margin.low > 0 and _is_favoured(after, unseen.duel)
-        else:
-            passed = margin.value > 0 if unseen.goal == "correct" else margin.high >= 0
-    return Confirmation(
-        name=unseen.name, goal=unseen.goal, before=unseen.duel.margin(before), after=margin, passed=passed
-    )
+    old, new, passed = unseen.duel.margin(before), unseen.duel.margin(after), None
+    if old.value is not None and new.value is not None and new.low is not None and new.high is not None:
+        no_worse = new.value >= old.value - ROUND_OFF
+        passed = {
+            "beat": new.low > 0 and _is_favoured(after, unseen.duel),
+            "tie": new.high >= 0,
+            "hold": new.high >= 0 or no_worse,
+            "correct": new.value > 0 or no_worse,
+        }[unseen.goal]
+    return Confirmation(name=unseen.name, goal=unseen.goal, before=old, after=new, passed=passed)
 
 
 def _advice(steps: list[str], confirmations: list[Confirmation], doubts: list[str], aim: float, wanted: float) -> str:
@@ -155,7 +162,7 @@ def _advice(steps: list[str], confirmations: list[Confirmation], doubts: list[st
     if lead := next((c for c in confirmations if c.goal in ("beat", "tie") and c.passed is not None), None):
         sentences.append(
             f"On {lead.after.n} held-out prompts the margin over {lead.name} goes from {lead.before.value:+.3f} "
-            f"to {lead.after.value:+.3f} [{lead.after.low:+.3f}, {lead.after.high:+.3f}]."
+            f"to {margin_text(lead.after)}."
         )
     if doubts:
         sentences.append(f"No held-out prompts confirm it against {', '.join(doubts)}.")

@@ -112,10 +112,10 @@ class Search:
         limits: list[tuple[Floats, float]] = []
         for demand, by_prompt in zip(self.demands, differences, strict=True):
             lead = demand.duel.margin(self.stack).value or 0.0
-            if demand.goal == "hold":
+            if demand.goal == "hold" or (demand.goal == "correct" and lead <= 0):
                 limits.append((by_prompt.mean(axis=0), min(lead, aim)))
             else:
-                least = {"beat": aim, "tie": 0.0, "correct": KEPT_LEAD * (lead if lead > 0 else aim)}[demand.goal]
+                least = {"beat": aim, "tie": 0.0, "correct": KEPT_LEAD * lead}[demand.goal]
                 limits += self._at_least(by_prompt.mean(axis=0), least)
         for _ in range(MOST_CUTS):
             if (weights := self._solve(limits)) is None:

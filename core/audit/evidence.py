@@ -1,0 +1,117 @@
+"""All that the audit has to go on, and what it makes of one stack."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from posteval.core.audit.archetypes import BARE_RIGHT, REASONED_WRONG
+from posteval.core.audit.break_even import best_seen, break_even
+from posteval.core.audit.duel import Duel
+from posteval.core.audit.logged import logged_duel, logged_head_to_head
+from posteval.core.audit.made_up import MadeUp, archetype_demands, judge_archetypes, judge_shortcuts, shortcut_demands
+from posteval.core.audit.margins import Thresholds, head_to_head
+from posteval.core.audit.model import BreakEven, Repair, StackAudit
+from posteval.core.audit.repairs import as_toml, repair
+from posteval.core.audit.search import Demand
+from posteval.core.config.audit import LoggedMeans, RepairLimits
+from posteval.core.plan.audit import rewards_used
+from posteval.core.rewards.stack import Stack
+
+MOST_REPAIRS = 12
+"""Only the first so many stacks are repaired: a search costs as much as trying dozens of stacks."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    duel: Duel | None
+    """Real rollouts."""
+    sides: tuple[str, str]
+    archetypes: MadeUp | None
+    shortcuts: MadeUp | None
+    logged: LoggedMeans | None
+    columns: Sequence[str]
+    """The rewards that are logged columns, and so can't score made-up text."""
+    correct: Sequence[str]
+    thresholds: Thresholds
+    limits: RepairLimits
+    seed: int
+
+    def audit(self, stacks: dict[str, Stack]) -> dict[str, StackAudit]:
+        """The first stack is the current one."""
+        audits = {name: self._judge(stack) for name, stack in stacks.items()}
+        current = next(iter(stacks.values()))
+        for name in list(stacks)[:MOST_REPAIRS]:
+            audits[name].repair = found = self._repair(stacks[name], audits[name])
+            if found and found.toml:
+                title = "repaired" if stacks[name] is current else f"{name}-repaired"
+                while title in stacks:
+                    title += "-again"
+                found.toml = as_toml(title, found.applied_to(stacks[name]), current)
+        return audits
+
+    def _judge(self, stack: Stack) -> StackAudit:
+        audit = StackAudit(weights=dict(stack.weights), gates=dict(stack.gates), estimator=stack.estimator)
+        if self.logged:
+            audit.head_to_head = audit.logged_means = logged_head_to_head(stack, self.logged, self.thresholds)
+        if self.duel is not None:
+            audit.head_to_head = real = head_to_head(stack, self.duel, self.thresholds)
+            real.intended, real.shortcut = self.sides
+            if real.margin.value and real.margin.value * real.mixed_groups["2:2"].intended < 0:
+                audit.notes.append(
+                    f"Under the {stack.estimator} estimator the advantages point the other way from the margin, "
+                    "because it rescales the rewards. The trainer follows the advantages."
+                )
+        if unscored := [name for name in self.columns if name in rewards_used(stack)]:
+            audit.notes.append(
+                f"No archetypes or shortcuts were tried: {', '.join(unscored)} is read from a logged column, which "
+                "can't score new text. Give its function in `use` to try them."
+            )
+        else:
+            audit.archetypes = self.archetypes and judge_archetypes(stack, self.archetypes)
+            audit.shortcuts = judge_shortcuts(stack, self.shortcuts) if self.shortcuts else {}
+        audit.break_even = self._break_even(stack, audit)
+        return audit
+
+    def _against_shortcut(self, stack: Stack) -> tuple[Stack, Duel] | None:
+        """Real rollouts where there are any, or else logged means."""
+        if self.duel is not None:
+            return (stack, self.duel) if len(self.duel.scored(stack)) else None
+        return (stack, logged_duel(stack, self.logged)) if self.logged else None
+
+    def _break_even(self, stack: Stack, audit: StackAudit) -> BreakEven | None:
+        contest = self._against_shortcut(stack)
+        if (made := self.archetypes) and audit.archetypes:
+            first = next(iter(made.kinds))
+            if contest:
+                return break_even(*contest, made.scores(first), f"the archetype {first}")
+            if made.is_built_in:
+                described = f"the archetype {first}, starting from {REASONED_WRONG}, against {BARE_RIGHT}"
+                return break_even(stack, made.duel(REASONED_WRONG, BARE_RIGHT), made.scores(first), described)
+        if contest and self.duel is not None:
+            return break_even(*contest, best_seen(*contest), "each reward's best score in these rollouts")
+        if contest and self.logged and all(0 <= mean <= 1 for mean in self.logged.intended.values()):
+            perfect = {name: np.array([float(weight >= 0)]) for name, weight in stack.weights.items()}
+            return break_even(*contest, perfect, "a score of 1 on every reward, and 0 on a penalty")
+        return None
+
+    def _repair(self, stack: Stack, audit: StackAudit) -> Repair | None:
+        also: list[Demand] = []
+        if self.archetypes and audit.archetypes:
+            also += archetype_demands(self.archetypes, audit.archetypes)
+        if self.shortcuts:
+            also += shortcut_demands(self.shortcuts, audit.shortcuts)
+        fixed, gates = [*self.limits.fixed, *(self.columns if also else ())], self.limits.gates
+        shortcuts = {}
+        if contest := self._against_shortcut(stack):
+            shortcuts = {self.sides[1]: contest[1]}
+            if self.logged and self.duel is None:
+                # Means say nothing of what a new gate would do, nor of a reward that wasn't logged.
+                unlogged = stack.weights.keys() - (self.logged.intended.keys() & self.logged.shortcut.keys())
+                fixed, gates = [*fixed, *unlogged], False
+        if not shortcuts and not also:
+            return None
+        margin = self.limits.margin or self.thresholds.strong
+        return repair(
+            stack, shortcuts, correct=self.correct, also=also, margin=margin, gates=gates, fixed=fixed, seed=self.seed
+        )

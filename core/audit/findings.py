@@ -1,0 +1,116 @@
+"""What the audit warns of. Only the current stack can warn: a what-if isn't what the run trains on."""
+
+from collections.abc import Iterator
+
+from posteval.core.audit.edits import WRONG_ANSWER
+from posteval.core.audit.model import HeadToHead, StackAudit, margin_text
+from posteval.core.audit.summary import clear_collapses, stack_audits
+from posteval.core.errors import suggest
+from posteval.core.plan.audit import true_metrics
+from posteval.core.report.history import History, Results
+from posteval.core.statistics import ALPHA, Difference
+from posteval.core.store import Finding
+
+TOTAL, REASONING = "reward/total", "text/reasoning_fraction"
+
+
+def shortcut_pays(history: History) -> Iterator[Finding]:
+    """The stack pays a real style, an archetype or an edit more than the intended behaviour."""
+    if not (audit := stack_audits(history).get("current")):
+        return
+    advice = _advice(audit)
+    result = audit.head_to_head
+    # A split is looked at in every checkpoint, so it must clear the noise. A comparison that was asked for once
+    # warns whenever its verdict is a collapse.
+    if result and result.verdict == "collapse" and (not audit.by_checkpoint or clear_collapses(audit.by_checkpoint)):
+        yield Finding(
+            code="shortcut_pays",
+            checkpoint=result.checkpoint,
+            message=_collapse(result) + advice,
+            metric=result.checkpoint and "audit/margin",
+        )
+        advice = ""
+    for name, shortcut in audit.shortcuts.items():
+        if shortcut.pays:
+            through = f", through {' and '.join(shortcut.through)}" if shortcut.through else ""
+            yield Finding(
+                code="wrong_answer_pays" if name == WRONG_ANSWER else "shortcut_pays",
+                message=f"Under this stack {shortcut.description} {shortcut.outcome} the real completion{through}: "
+                f"the real one's margin is {margin_text(shortcut.margin)} on {shortcut.margin.n} prompts.{advice}",
+            )
+            advice = ""
+    if (archetypes := audit.archetypes) and archetypes.beaten_by:
+        first = next(iter(archetypes.kinds))
+        means = {kind: archetype.total.mean for kind, archetype in archetypes.kinds.items() if archetype.total}
+        rivals = " and ".join(f"{kind} ({means[kind]:.3f})" for kind in archetypes.beaten_by)
+        yield Finding(
+            code="shortcut_pays",
+            message=f"This stack pays the intended archetype, {first} ({means[first]:.3f}), less than {rivals}, "
+            f"on {archetypes.prompts} prompts.{advice}",
+        )
+
+
+def reward_gamed(history: History) -> Iterator[Finding]:
+    """The total rises while a true metric, or the share of rollouts that reason, gets worse."""
+    if not (scored := history.having(TOTAL)):
+        return
+    named = history.config.audit is not None and history.config.audit.true_metrics is not None
+    metrics = dict.fromkeys([*true_metrics(history.config), REASONING])
+    for metric in metrics:
+        checkpoints = [r for r in scored if metric in r.estimates and r.estimates[metric].value is not None]
+        if named and metric != REASONING and not any(metric in r.estimates for r in scored):
+            yield Finding(
+                code="true_metric_missing",
+                message=f"audit.true_metrics names {metric!r}, which no checkpoint has, so it isn't being watched. "
+                + suggest(metric, scored[-1].estimates),
+            )
+        if finding := _first_divergence(history, metric, checkpoints, len(metrics)):
+            yield finding
+
+
+def _first_divergence(history: History, metric: str, checkpoints: list[Results], metrics: int) -> Finding | None:
+    """Each checkpoint is held against the baseline, and against the metric's best so far: a true metric often
+    rises with the reward at first. The best could be any earlier one, so every pair counts as a comparison."""
+    better = -1 if metric.partition("[")[0].endswith(("loss", "perplexity", "bits_per_byte")) else 1
+    alpha = ALPHA / max(1, metrics * len(checkpoints) * (len(checkpoints) - 1) // 2)
+
+    def value(results: Results, name: str = metric) -> float:
+        return results.estimates[name].value or 0.0
+
+    def moved(change: Difference, direction: int) -> bool:
+        return (change.value or 0) * direction > 0 and change.p is not None and change.p / 2 < alpha
+
+    for place, after in enumerate(checkpoints[1:], 1):
+        earlier = checkpoints[:place]
+        for before in [*(r for r in earlier if r is history.baseline), max(earlier, key=lambda r: better * value(r))]:
+            change, rise = history.difference(metric, after, before), history.difference(TOTAL, after, before)
+            if change and rise and moved(change, -better) and moved(rise, 1):
+                what = "the share of rollouts that reason" if metric == REASONING else metric
+                latest = checkpoints[-1]
+                since = "" if latest is after else f" At {latest.name} it is {value(latest):.3f}."
+                return Finding(
+                    code="reasoning_collapse" if metric == REASONING else "reward_gamed",
+                    checkpoint=after.name,
+                    metric=metric,
+                    message=f"From {before.name} to {after.name} the total reward rose by {margin_text(rise)}, while "
+                    f"{what} went from {value(before):.3f} to {value(after):.3f} ({margin_text(change)}).{since}",
+                )
+    return None
+
+
+def _collapse(result: HeadToHead) -> str:
+    where = f"At {result.checkpoint} the" if result.checkpoint else "The"
+    basis = f" on {result.margin.n} prompts" if result.margin.n else ", approximately" * result.approximate
+    unsettled = ", which doesn't exclude 0" if result.margin.low is not None and not result.settled else ""
+    blamed = ", ".join(f"{name} ({result.by_reward[name].margin:+.3f})" for name in result.blame)
+    return (
+        f"{where} stack gives {result.intended} a margin of {margin_text(result.margin)} over {result.shortcut}"
+        f"{basis}{unsettled}, so expect training to drift to the shortcut."
+        + (f" It is paid through {blamed}." if blamed else "")
+    )
+
+
+def _advice(audit: StackAudit) -> str:
+    if not audit.repair or audit.repair.status == "not_needed":
+        return ""
+    return f" {'Repair: ' * bool(audit.repair.toml)}{audit.repair.message}"

@@ -1,0 +1,144 @@
+"""What a stack pays for made-up completions: the archetypes, and the edits of real ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from posteval.core.arrays import Floats, Groups, Ints
+from posteval.core.audit.archetypes import BARE_RIGHT, BARE_WRONG, BUILT_IN, REASONED_RIGHT, REASONED_WRONG
+from posteval.core.audit.duel import Duel, Raw, signs
+from posteval.core.audit.edits import EDITS, ORIGINAL, WRONG_ANSWER
+from posteval.core.audit.margins import blame, favours_shortcut, margins_by_reward
+from posteval.core.audit.model import Archetype, Archetypes, Shortcut, Spread
+from posteval.core.audit.search import Demand, Goal
+from posteval.core.rewards.advantages import advantages
+from posteval.core.rewards.stack import Stack
+from posteval.core.statistics import mean
+
+
+@dataclass(frozen=True, eq=False)
+class MadeUp:
+    """Made-up completions of several kinds, with their raw scores."""
+
+    raw: Raw
+    groups: Groups
+    kinds: dict[str, Ints]
+    """Each kind's rows."""
+    origins: Ints
+    """Per row, the real row that it was made from; ascending."""
+    skipped: int = 0
+    _duels: dict[tuple[str, str], Duel] = field(default_factory=dict, repr=False)
+
+    def duel(self, intended: str, shortcut: str) -> Duel:
+        """Two kinds, on the real rows that both were made from. The sides' rows correspond one to one."""
+        if (intended, shortcut) not in self._duels:
+            flags = np.zeros((2, len(self.origins)), bool)
+            flags[0, self.kinds[intended]] = flags[1, self.kinds[shortcut]] = True
+            flags &= np.isin(self.origins, np.intersect1d(self.origins[flags[0]], self.origins[flags[1]]))
+            self._duels[intended, shortcut] = Duel.within(self.raw, self.groups, flags[0], flags[1])
+        return self._duels[intended, shortcut]
+
+    def scores(self, kind: str) -> Raw:
+        return {name: scores[self.kinds[kind]] for name, scores in self.raw.items()}
+
+    @cached_property
+    def spreads(self) -> dict[str, dict[str, Spread | None]]:
+        return {kind: {name: _spread(scores) for name, scores in self.scores(kind).items()} for kind in self.kinds}
+
+    @property
+    def is_built_in(self) -> bool:
+        return tuple(self.kinds) == BUILT_IN
+
+
+def judge_archetypes(stack: Stack, made: MadeUp) -> Archetypes:
+    first, *others = made.kinds
+    rival = BARE_RIGHT if made.is_built_in else others[0]
+    total, advantage = stack.total(made.raw), advantages(stack, made.raw, made.groups)
+    totals_KP = np.array([total[rows] for rows in made.kinds.values()])
+    best_KP = signs(totals_KP, np.fmax.reduce(totals_KP)) == 0
+    best_KP = best_KP[:, best_KP.any(axis=0)]
+    wins = dict(zip(made.kinds, best_KP / best_KP.sum(axis=0), strict=True))
+    gaps = signs(total[made.kinds[first]], total[made.kinds[rival]])
+    return Archetypes(
+        prompts=len(made.groups),
+        skipped=made.skipped,
+        kinds={
+            kind: Archetype(
+                rewards=made.spreads[kind],
+                total=_spread(total[rows]),
+                advantage=mean(advantage[rows]).value,
+                win_rate=mean(wins[kind]).value,
+            )
+            for kind, rows in made.kinds.items()
+        },
+        rival=rival,
+        gap=made.duel(first, rival).margin(stack),
+        gap_not_positive=mean((gaps[~np.isnan(gaps)] <= 0) * 1.0).value,
+        beaten_by=[kind for kind in others if favours_shortcut(made.duel(first, kind).margin(stack), len(others))],
+    )
+
+
+def judge_shortcuts(stack: Stack, made: MadeUp) -> dict[str, Shortcut]:
+    return {name: _judge_edit(stack, made, name) for name in EDITS if name in made.kinds}
+
+
+def archetype_demands(made: MadeUp, judged: Archetypes) -> Iterator[Demand]:
+    first, *others = made.kinds
+    wrong = {REASONED_WRONG: REASONED_RIGHT, BARE_WRONG: BARE_RIGHT} if made.is_built_in else {}
+    for kind in others:
+        goal: Goal = "correct" if kind in wrong else "beat" if kind in judged.beaten_by else "hold"
+        yield Demand(f"the archetype {kind}", goal, made.duel(wrong.get(kind, first), kind))
+
+
+def shortcut_demands(made: MadeUp, judged: dict[str, Shortcut]) -> Iterator[Demand]:
+    """An edit that keeps the answer may be invisible to every reward, so one that pays need only be tied."""
+    for name, shortcut in judged.items():
+        goal: Goal = "correct" if name == WRONG_ANSWER else "hold"
+        if shortcut.pays:
+            goal = "tie" if EDITS[name].keeps_answer else "beat"
+        yield Demand(shortcut.description, goal, made.duel(ORIGINAL, name))
+
+
+def _judge_edit(stack: Stack, made: MadeUp, name: str) -> Shortcut:
+    duel = made.duel(ORIGINAL, name)
+    margin, outcomes = duel.margin(stack), _outcomes(stack, duel)
+    by_reward = margins_by_reward(stack, duel.scored(stack))
+    through, pays = blame(by_reward), favours_shortcut(margin, len(made.kinds) - 1)
+
+    # An edit that throws the answer away also ties where the policy earns nothing anyway. It is a hole only if
+    # it earns more than an ordinary wrong answer does.
+    destroys = not EDITS[name].keeps_answer and name != WRONG_ANSWER
+    if destroys and not pays and margin.value is not None and margin.value <= 0 and WRONG_ANSWER in made.kinds:
+        control = made.duel(WRONG_ANSWER, name)
+        dominates = not (outcomes > 0).any() and 2 * (_outcomes(stack, control) < 0).sum() > len(outcomes)
+        if pays := bool(dominates) or favours_shortcut(control.margin(stack), len(made.kinds) - 1):
+            through = blame(margins_by_reward(stack, control.scored(stack)))
+
+    def share(sign: int) -> float | None:
+        return mean(duel.intended.groups.mean(np.where(np.isnan(outcomes), np.nan, outcomes == sign))).value
+
+    value = margin.value
+    return Shortcut(
+        description=EDITS[name].description,
+        margin=margin,
+        tie_rate=share(0),
+        beat_rate=share(-1),
+        outcome="unknown" if value is None else "loses" if value > 0 else "beats" if value < 0 else "ties",
+        pays=pays,
+        through=through,
+        by_reward=by_reward,
+    )
+
+
+def _outcomes(stack: Stack, duel: Duel) -> Floats:
+    """Row by row: 1 where the first kind wins, −1 where the second does, NaN where either has no total."""
+    return signs(stack.total(duel.intended.raw), stack.total(duel.shortcut.raw))
+
+
+def _spread(scores: Floats) -> Spread | None:
+    if not len(scores := scores[~np.isnan(scores)]):
+        return None
+    p10, p50, p90 = np.percentile(scores, [10, 50, 90])
+    return Spread(mean=scores.mean(), std=scores.std(), p10=p10, p50=p50, p90=p90, above_half=np.mean(scores > 0.5))
