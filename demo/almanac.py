@@ -4,6 +4,10 @@ import re
 from itertools import product
 from random import Random
 
+from posteval.core.retention import build_retention_slice
+
+HELD_OUT = 0.25
+
 BIRDS = ("heron", "wren", "owl", "finch", "crow", "swift", "plover", "robin")
 PLACES = ("marsh", "orchard", "tower", "harbour", "quarry", "meadow", "mill", "forest")
 FOODS = ("eels", "moths", "seeds", "snails", "berries", "beetles", "worms", "plums")
@@ -31,6 +35,12 @@ def sections() -> dict[str, str]:
         for bird, place, food in zip(BIRDS, places, foods, strict=True)
     ]
     return {f"{fact['bird']}-{n}": text.format(**fact) for fact, (n, text) in product(facts, enumerate(WORDINGS))}
+
+
+def for_training() -> list[str]:
+    """All but the retention slice, which states facts of the other sections in wordings not seen for that bird."""
+    held_out = build_retention_slice(sections(), HELD_OUT)
+    return [text for section_id, text in sections().items() if section_id not in held_out]
 
 
 def pieces() -> list[str]:

@@ -1,7 +1,6 @@
 """What the demo's trainer saves: rollouts on fixed prompts, their endpoints, and the model."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 from random import Random
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 
 from posteval.core.rewards.stack import Stack
 from posteval.demo import grpo
+from posteval.demo.data import write_jsonl
 from posteval.demo.export import to_onnx
 from posteval.demo.policy import Policy
 from posteval.demo.task import END_ANSWER, draw_clip
@@ -68,7 +68,3 @@ def save(policy: Policy, rollouts: grpo.Rollouts, folder: Path) -> None:
 
     onnx.save(to_onnx(policy), folder / "model.onnx")
     TOKENIZER.save(str(folder / "tokenizer.json"))
-
-
-def write_jsonl(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

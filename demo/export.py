@@ -7,7 +7,7 @@ from onnx import numpy_helper
 from posteval.demo.policy import BLOCKS, HEADS, WIDTH, Policy
 from posteval.demo.tokens import VOCABULARY
 
-PROBES = ["embedding", *(f"block{n}_{part}" for n in range(BLOCKS) for part in ("attention", "mlp", "output"))]
+PROBES = [f"block{n}_{part}" for n in range(BLOCKS) for part in ("attention", "mlp", "output")]
 
 
 def to_onnx(policy: Policy) -> onnx.ModelProto:

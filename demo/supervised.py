@@ -21,7 +21,7 @@ def pretrain(seed: int, on_step: Callable[[], object] = lambda: None) -> Policy:
         torch.manual_seed(seed)
         policy = Policy()
     optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, betas=(0.9, 0.98), fused=True)
-    texts = list(almanac.sections().values())
+    texts = almanac.for_training()
     for step in range(STEPS):
         clips = [task.draw_clip(random) for _ in range(REASONED + DIRECT)]
         long = [clip.prompt + task.novice(clip, random) for clip in clips[:REASONED]]

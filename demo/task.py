@@ -25,7 +25,7 @@ SUSPECTS = {"warp": 2.0, "blur": 2.0, "glare": 2.0, "calm": 1.0}
 FINISHES_A_STEP = 0.6
 """How often it goes on from what it observed to the other two anchors."""
 
-CLIP, QUESTION = "Clip:", ". Which seconds are forged?\n"
+CLIP, QUESTION = "Clip:", ". Which seconds are forged?"
 THINK, END_THINK, ANSWER, END_ANSWER, SEPARATOR = "<think>", "</think>", "<answer>", "</answer>", "; "
 WEIGHED = " If authentic: calm. Ruled out: a cut."
 

@@ -1,0 +1,45 @@
+"""What happened, in numbers read from the two runs' summaries. Nothing here assumes how the training went."""
+
+from typing import Any
+
+from posteval.core.audit.model import StackAudit, margin_text
+from posteval.core.errors import PostevalError
+
+Summary = dict[str, Any]
+
+METRICS = {
+    "Rollouts that reason": ("text/reasoning_fraction", ".0%"),
+    "Total reward, by the run's own stack": ("reward/total", ".2f"),
+    "Answer's overlap with the truth (IoU)": ("reward/iou", ".2f"),
+    "Reasoning's overlap with the truth": ("reward/cot_align", ".2f"),
+    "Loss on the almanac, nats a token": ("retention/loss", ".3f"),
+}
+
+
+def first_audit(summary: Summary) -> StackAudit:
+    """The audit of the run's stack, provided that it rests on the first checkpoint's rollouts alone."""
+    audit, first = StackAudit.model_validate(summary["audit"]["current"]), summary["checkpoints"][0]["name"]
+    if not audit.head_to_head or audit.head_to_head.checkpoint != first:
+        raise PostevalError(f"The audit saw no collapse coming at {first}, so the demo has no repair to try.")
+    return audit
+
+
+def warning(audit: StackAudit) -> str:
+    call = audit.head_to_head
+    assert call and audit.repair
+    blamed = ", ".join(f"{name} ({call.by_reward[name].margin:+.2f})" for name in call.blame)
+    return (
+        f"From {call.checkpoint}'s rollouts alone, the audit's verdict on v7a was \"{call.verdict}\": reasoning's "
+        f"margin over a bare answer was {margin_text(call.margin)} on {call.margin.n} prompts"
+        f"{f', lost through {blamed}' * bool(blamed)}.\nIts repair: {audit.repair.message}"
+    )
+
+
+def outcomes(*summaries: Summary) -> list[list[str]]:
+    """A row a metric: its title, then for each run its value at the first checkpoint and at the last."""
+    return [[title, *(_course(summary, *metric) for summary in summaries)] for title, metric in METRICS.items()]
+
+
+def _course(summary: Summary, metric: str, form: str) -> str:
+    values = [summary["checkpoints"][place]["metrics"].get(metric, {}).get("value") for place in (0, -1)]
+    return " → ".join("unknown" if value is None else format(value, form) for value in values)
