@@ -1,0 +1,105 @@
+"""What the covariance says across checkpoints. Each test is corrected for how many were made."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from posteval.core.covariance.pressure import sentence
+from posteval.core.report.history import History, Results
+from posteval.core.statistics import ALPHA, Difference, paired_difference
+from posteval.core.store import Finding
+
+ACTIVE = "covariance/active_fraction"
+AGREEMENT = "covariance/agreement/"
+NET_MOVE = "covariance/move_cosine_net"
+# A run that learns solves prompts, and loses their signal. That is a worry only once most of it is gone.
+FADED_TO = 0.5
+
+
+def signal_fading(history: History) -> Iterator[Finding]:
+    """The share of active groups is half of the baseline's or less, and has stayed there."""
+    baseline = history.baseline
+    if baseline is None or ACTIVE not in baseline.estimates or not (start := baseline.estimates[ACTIVE].value):
+        return
+    later = [results for results in history.checkpoints[_place(history, baseline) + 1 :] if results.samples.get(ACTIVE)]
+    since = None
+    for results in reversed(later):
+        change = history.difference(ACTIVE, results, baseline)
+        if not _is_negative(change, len(later)) or (results.estimates[ACTIVE].value or 0) > FADED_TO * start:
+            break
+        since = results
+    if since:
+        yield Finding(
+            code="signal_fading",
+            checkpoint=since.name,
+            metric=ACTIVE,
+            message=f"Since {since.name}, few groups have anything to teach: {later[-1].estimates[ACTIVE].value:.0%} "
+            f"are active at {later[-1].name}, against {start:.0%} at {baseline.name}. Harder prompts or more "
+            "varied sampling would bring the signal back.",
+        )
+
+
+def reward_opposed(history: History) -> Iterator[Finding]:
+    """A reward that has a weight pulls against the total: training is trading it away."""
+    metrics = {f"{AGREEMENT}{name}": name for name, weight in history.config.stack.weights.items() if weight}
+    tests = sum(len(history.having(metric)) for metric in metrics)
+    for metric, reward in metrics.items():
+        if below := _below_zero(history, metric, tests):
+            yield Finding(
+                code="reward_opposed",
+                checkpoint=below[0][0].name,
+                metric=metric,
+                message=f"The stack pushes against {reward}: the cosine between its direction and the total's is "
+                f"{_evidence(below)}. The other rewards outweigh it, so expect it to get worse.",
+            )
+
+
+def moved_against_reward(history: History) -> Iterator[Finding]:
+    """The mean endpoint moved away from where the checkpoint before pointed."""
+    if below := _below_zero(history, NET_MOVE, len(history.having(NET_MOVE))):
+        yield Finding(
+            code="moved_against_reward",
+            checkpoint=below[0][0].name,
+            metric=NET_MOVE,
+            message=f"The endpoints moved against the reward's direction: the net cosine is {_evidence(below)}. "
+            "Check that this is the stack that the trainer uses, and look at its KL term and learning rate.",
+        )
+
+
+def reasoning_pushed_down(history: History) -> Iterator[Finding]:
+    """Within a prompt, the rollouts that reason earn less."""
+    metric = "pressure/has_reasoning"
+    measured = [results for results in history.checkpoints if "pressure" in results.artifacts]
+    for results in measured:
+        push = results.artifacts["pressure"].facts.get("pushes", {}).get("has_reasoning")
+        if push and push["value"] < 0 and push["p"] * len(measured) < ALPHA:
+            message = f"{sentence('has_reasoning', push)} Expect reasoning to fade from {results.name} on."
+            yield Finding(code="reasoning_pushed_down", checkpoint=results.name, metric=metric, message=message)
+            return
+
+
+def _place(history: History, results: Results) -> int:
+    return [each.name for each in history.checkpoints].index(results.name)
+
+
+def _is_negative(difference: Difference | None, tests: int) -> bool:
+    if difference is None or difference.p is None or difference.value is None:
+        return False
+    return difference.value < 0 and difference.p * tests < ALPHA
+
+
+def _below_zero(history: History, metric: str, tests: int) -> list[tuple[Results, Difference]]:
+    found = []
+    for results in history.having(metric):
+        values = results.samples[metric].values
+        if _is_negative(estimate := paired_difference(values, np.zeros_like(values)), tests):
+            found.append((results, estimate))
+    return found
+
+
+def _evidence(below: Sequence[tuple[Results, Difference]]) -> str:
+    (results, estimate), later = below[0], len(below) - 1
+    return (
+        f"{estimate.value:+.2f} [{estimate.low:+.2f}, {estimate.high:+.2f}] at {results.name}, over {estimate.n} "
+        f"prompts{f', and below 0 at {later} later checkpoint(s) too' if later else ''}"
+    )
