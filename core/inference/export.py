@@ -20,7 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from posteval.core.config.inference import Running
 from posteval.core.errors import InputError
-from posteval.core.inference.graph import Graph, parse
+from posteval.core.inference.graph import MODULES, Graph, parse
 from posteval.core.inference.session import Session
 from posteval.core.inference.weights import GRAPH, PARAMETERS, REFUSAL, bind
 
@@ -125,11 +125,10 @@ def trace(model: transformers.PreTrainedModel, parameters: dict[str, Any]) -> on
     free = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     program = torch.onnx.export(
         traced,
-        (inputs,),
-        kwargs={},
+        kwargs={"inputs": inputs},
         input_names=list(inputs),
         output_names=names,
-        dynamic_shapes=(dict.fromkeys(inputs, free),),
+        dynamic_shapes={"inputs": dict.fromkeys(inputs, free)},
         optimize=False,  # which would fold weights into nameless constants
         verbose=False,
     )
@@ -155,7 +154,7 @@ def trace(model: transformers.PreTrainedModel, parameters: dict[str, Any]) -> on
     if not heads:
         raise InputError(f"it gives none of {', '.join(HEADS)}")
     del proto.graph.output[len(heads) :]
-    proto.metadata_props.add(key="posteval.modules", value=json.dumps(names[len(heads) :]))
+    proto.metadata_props.add(key=MODULES, value=json.dumps(names[len(heads) :]))
     return proto
 
 

@@ -12,10 +12,16 @@ from onnx import TensorProto, helper
 
 from posteval.core.errors import IncompleteError, InputError, suggest
 
+Shape = tuple[int | None, ...]
+
 LOGITS = "logits"
 LOGPROBS = "logprobs"
 TARGETS = "posteval/targets"
+MODULES = "posteval.modules"
+"""In an export's metadata: the tensors that are named after a torch module."""
 INLINE_BYTES = 1024
+
+_REDUCING = ("posteval/logits", "posteval/log_softmax")
 
 
 @dataclass
@@ -37,18 +43,21 @@ class Graph:
 
     def tensors(self) -> dict[str, str]:
         """In graph order, each tensor that depends on the inputs' values, with the operator that makes it."""
-        live = {value.name for value in self.inputs}
+        places = {value.name: -1 for value in self.inputs}
         found = {}
-        for node in self.proto.graph.node:
-            if node.op_type not in ("Shape", "Size") and not live.isdisjoint(_reads(node)):
-                live.update(filter(None, node.output))
-                found.update(dict.fromkeys(filter(None, node.output), node.op_type))
-        return found
+        for place, node in enumerate(self.proto.graph.node):
+            if node.op_type not in ("Shape", "Size") and not places.keys().isdisjoint(_reads(node)):
+                for name in filter(None, node.output):
+                    # An exporter puts a tensor's second name at the end of the graph.
+                    places[name] = places[node.input[0]] if node.op_type == "Identity" else place
+                    found[name] = node.op_type
+        hidden = (LOGITS, *_REDUCING) if _REDUCING[0] in found else ()
+        return {name: found[name] for name in sorted(found, key=places.__getitem__) if name not in hidden}
 
     def uses(self, *operators: str) -> bool:
         return any(node.op_type in operators for node in _nodes(self.proto.graph))
 
-    def output_shape(self, name: str) -> list[int | None] | None:
+    def output_shape(self, name: str) -> Shape | None:
         return next((declared_shape(value) for value in self.proto.graph.output if value.name == name), None)
 
     def keep(self, names: Sequence[str]) -> None:
@@ -67,13 +76,13 @@ class Graph:
 
     def reduce_logits(self) -> None:
         """Replace the output [B, T, vocabulary] with [B, T, 1]: the log-probability of each of TARGETS."""
-        graph = self.proto.graph
+        graph, (as_float, normalised) = self.proto.graph, _REDUCING
         graph.input.append(helper.make_tensor_value_info(TARGETS, TensorProto.INT64, [None, None, 1]))
         graph.node.extend(
             [
-                helper.make_node("Cast", [LOGITS], ["posteval/logits"], to=TensorProto.FLOAT),
-                helper.make_node("LogSoftmax", ["posteval/logits"], ["posteval/log_softmax"], axis=2),
-                helper.make_node("GatherElements", ["posteval/log_softmax", TARGETS], [LOGPROBS], axis=2),
+                helper.make_node("Cast", [LOGITS], [as_float], to=TensorProto.FLOAT),
+                helper.make_node("LogSoftmax", [as_float], [normalised], axis=2),
+                helper.make_node("GatherElements", [normalised, TARGETS], [LOGPROBS], axis=2),
             ]
         )
         graph.output[self.outputs.index(LOGITS)].CopyFrom(onnx.ValueInfoProto(name=LOGPROBS))
@@ -124,11 +133,11 @@ def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> No
         tensor.external_data.add(key=key, value=str(value))
 
 
-def declared_shape(value: onnx.ValueInfoProto) -> list[int | None] | None:
+def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
     """None for an axis of any size, or where not even the rank is declared."""
     if not value.type.tensor_type.HasField("shape"):
         return None
-    return [axis.dim_value if axis.dim_value > 0 else None for axis in value.type.tensor_type.shape.dim]
+    return tuple(axis.dim_value if axis.dim_value > 0 else None for axis in value.type.tensor_type.shape.dim)
 
 
 def select(patterns: Iterable[str], known: Sequence[str], what: str, url: str) -> list[str]:

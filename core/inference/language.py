@@ -22,6 +22,7 @@ class LanguageModel:
     def __init__(self, runner: TextRunner) -> None:
         self._runner, self._tokenizer = runner, runner.tokenizer
         self.device, self.provider, self.context = runner.session.device, runner.session.provider, runner.context
+        self._lengths: list[int] = []
 
     @property
     def tokenizer_digest(self) -> str:
@@ -34,7 +35,7 @@ class LanguageModel:
     @property
     def notes(self) -> list[str]:
         """What a reader should know of the work so far, such as how many texts needed windows."""
-        return self._runner.notes
+        return self._runner.notes(self._lengths)
 
     def encode(self, texts: Sequence[Text]) -> list[list[int]]:
         """Never truncated, and with exactly one BOS where the tokenizer uses one."""
@@ -47,6 +48,7 @@ class LanguageModel:
 
     def logprobs(self, sequences: Sequence[Sequence[int]]) -> list[Floats]:
         """For each sequence, in nats, the log-probability of tokens 1… given those before."""
+        self._lengths += map(len, sequences)
         distinct: dict[tuple[int, ...], int] = {}
         for row, sequence in enumerate(sequences):
             distinct.setdefault(tuple(sequence), row)

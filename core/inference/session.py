@@ -11,7 +11,7 @@ from onnx import helper
 
 from posteval.core.config.inference import Running
 from posteval.core.errors import InputError, PostevalError
-from posteval.core.inference.graph import Graph, declared_shape
+from posteval.core.inference.graph import Graph, Shape, declared_shape
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -28,7 +28,7 @@ class RunError(InputError):
 class Input:
     name: str
     dtype: np.dtype[Any]
-    shape: list[int | None] | None
+    shape: Shape | None
 
     def size(self, axis: int) -> int | None:
         """None where any size will do."""

@@ -13,6 +13,8 @@ from posteval.core.inference.session import Array, Input, RunError, Session, Ten
 from posteval.core.inference.tokenizer import Tokenizer
 from posteval.core.plan.models import Model
 
+Ids = Sequence[int] | Array
+
 # Attention's memory grows with the square of this. `context` overrides it.
 LONGEST_WINDOW = 4096
 TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
@@ -87,7 +89,7 @@ def require_token_input(graph: Graph) -> Input:
 
 def predicts_tokens(graph: Graph, tokenizer: Tokenizer) -> bool:
     """Whether it has logits over the vocabulary at every position."""
-    shape = graph.output_shape(LOGITS) or [None, None, None]
+    shape = graph.output_shape(LOGITS) or (None, None, None)
     return LOGITS in graph.outputs and len(shape) == 3 and (shape[2] or tokenizer.size) >= tokenizer.size
 
 
@@ -102,8 +104,6 @@ class TextRunner:
             raise InputError(f"context = {model.context}, but {graph.url} takes at most {declared} tokens. Lower it.")
         self.context = model.context or self._width or min(declared or LONGEST_WINDOW, LONGEST_WINDOW)
         self._context_is_a_guess = not (model.context or declared)
-        self.windowed = 0
-        """How many sequences so far were longer than the context."""
         # Trial lengths differ from each other, and from the small sizes that other axes tend to have.
         self._long = min(11, self.context)
         self._short = min(7, self._long - 1)
@@ -147,7 +147,7 @@ class TextRunner:
         alone, padded = self._run([short]), self._run([short, self._trial(self._long)])
         return all(agree(self._own(padded, n, 0, short), self._own(alone, n, 0, short)) for n in self.token_axes)
 
-    def windows(self, sequences: Sequence[Sequence[int]], segments: Sequence[Sequence[int]] = ()) -> list[Window]:
+    def windows(self, sequences: Sequence[Ids], segments: Sequence[Ids] = ()) -> list[Window]:
         head, tail = self.tokenizer.head, [] if self.is_causal else self.tokenizer.tail
         windows = []
         for row, sequence in enumerate(sequences):
@@ -158,7 +158,6 @@ class TextRunner:
             if len(ids) <= self.context:
                 windows.append(Window(row, ids, kinds, slice(0, len(ids))))
                 continue
-            self.windowed += 1
             lead = len(head) * (ids[: len(head)].tolist() == head)
             trail = len(tail) * (ids[len(ids) - len(tail) :].tolist() == tail)
             for positions, own in spans(len(ids), self.context, lead, trail, self.is_causal):
@@ -182,10 +181,11 @@ class TextRunner:
                     require_same_shape(self.session.url, name, shapes.setdefault(name, shape), shape)
                 yield index, own
 
-    @property
-    def notes(self) -> list[str]:
-        windowed = f"{self.windowed:,} texts were longer than {self.context:,} tokens, and were read in windows."
-        return [note for note in (self.rows.note, self.windowed and windowed) if note]
+    def notes(self, lengths: Ids) -> list[str]:
+        """What a reader should know of the results for sequences of these lengths."""
+        long = int(np.count_nonzero(np.asarray(lengths) > self.context))
+        windowed = f"{long:,} of {len(lengths):,} texts were over {self.context:,} tokens, and were read in windows."
+        return [note for note in (self.rows.note, long and windowed) if note]
 
     def _own(self, results: Tensors, name: str, place: int, window: Window) -> Array:
         tensor, axis = results[name][place], self.token_axes[name]

@@ -147,7 +147,7 @@ def as_messages(text: Text, role: str) -> list[Mapping[str, Any]]:
 class _Generation(Extension):
     """{% generation %} marks the assistant's text for trainers, and prints what it holds."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
