@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from posteval.core.audit.prompts import Row
+from posteval.core.rewards.numeric import last_box
 from posteval.core.rewards.temporal import read_truths
 
 ORIGINAL = "original"
@@ -32,13 +33,10 @@ class Completion:
     @cached_property
     def box(self) -> slice | None:
         """The inside of the last \\boxed{}."""
-        before, box, after = self.text.rpartition("\\boxed{")
-        depth = 1
-        for brace in re.finditer("[{}]", after if box else ""):
-            depth += 1 if brace[0] == "{" else -1
-            if not depth:
-                return slice(len(before + box), len(before + box) + brace.start())
-        return None
+        if (inside := last_box(self.text)) is None:
+            return None
+        start = self.text.rindex(f"{{{inside}}}") + 1
+        return slice(start, start + len(inside))
 
     @cached_property
     def answer(self) -> slice:
@@ -63,8 +61,12 @@ class Completion:
         return self.text[: part.start] + new + self.text[part.stop :]
 
     def answering(self, new: str) -> str:
-        """The same with another answer. Free text loses its working, where a grader would find the old one."""
-        return self.replacing(self.block, new) if self.block else f"\\boxed{{{new}}}" if self.box else new
+        """The same with another answer. A sound grader would find the old one in a box outside the block, or in
+        the working of free text, so those go."""
+        if not self.block:
+            return f"\\boxed{{{new}}}" if self.box else new
+        around = self.text[: self.block.start], self.text[self.block.stop :]
+        return new.join(text.replace("\\boxed", "") for text in around)
 
 
 @dataclass(frozen=True)

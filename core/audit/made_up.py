@@ -11,8 +11,8 @@ from posteval.core.audit.archetypes import BARE_RIGHT, BARE_WRONG, BUILT_IN, REA
 from posteval.core.audit.duel import Duel, Raw, signs
 from posteval.core.audit.edits import EDITS, ORIGINAL, WRONG_ANSWER
 from posteval.core.audit.margins import blame, favours_shortcut, margins_by_reward
-from posteval.core.audit.model import Archetype, Archetypes, Shortcut, Spread
-from posteval.core.audit.search import Demand, Goal
+from posteval.core.audit.model import Archetype, Archetypes, Goal, Shortcut, Spread
+from posteval.core.audit.search import Demand
 from posteval.core.rewards.advantages import advantages
 from posteval.core.rewards.stack import Stack
 from posteval.core.statistics import mean
@@ -95,9 +95,9 @@ def archetype_demands(made: MadeUp, judged: Archetypes) -> Iterator[Demand]:
 def shortcut_demands(made: MadeUp, judged: dict[str, Shortcut]) -> Iterator[Demand]:
     """An edit that keeps the answer may be invisible to every reward, so one that pays need only be tied."""
     for name, shortcut in judged.items():
-        goal: Goal = "correct" if name == WRONG_ANSWER else "hold"
-        if shortcut.pays:
-            goal = "tie" if EDITS[name].keeps_answer else "beat"
+        goal: Goal = "beat" if shortcut.pays else "correct"
+        if EDITS[name].keeps_answer:
+            goal = "tie" if shortcut.pays else "hold"
         yield Demand(shortcut.description, goal, made.duel(ORIGINAL, name))
 
 

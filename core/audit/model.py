@@ -11,6 +11,7 @@ from posteval.core.rewards.stack import Stack
 from posteval.core.statistics import Difference
 
 Verdict = Literal["strong", "ok", "collapse", "unknown"]
+Goal = Literal["beat", "tie", "hold", "correct"]
 
 
 class RewardMargin(BaseModel):
@@ -120,9 +121,9 @@ class Confirmation(BaseModel):
     """One thing that a repair must achieve, measured on the prompts that the search didn't see."""
 
     name: str
-    goal: Literal["beat", "tie", "hold", "correct"]
-    """Beat a shortcut by the margin; at least tie an edit that pays now; hold the lead over one that
-    doesn't; keep right answers above wrong ones."""
+    goal: Goal
+    """Beat a shortcut by the margin; at least tie an edit that pays now; keep one that doesn't
+    from coming to pay; keep right answers above wrong ones."""
     before: Difference
     after: Difference
     passed: bool | None

@@ -9,18 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import Literal
 
 import numpy as np
 
 from posteval.core.arrays import Floats
 from posteval.core.audit.duel import Duel
 from posteval.core.audit.margins import blame, margins_by_reward
+from posteval.core.audit.model import Goal
 from posteval.core.errors import InputError
 from posteval.core.rewards.stack import Stack
 from posteval.core.statistics import critical_t
-
-Goal = Literal["beat", "tie", "hold", "correct"]
 
 KEPT_LEAD = 0.5
 """Right answers keep at least this share of the lead that they have over wrong ones."""
@@ -113,7 +111,7 @@ class Search:
         for demand, by_prompt in zip(self.demands, differences, strict=True):
             lead = demand.duel.margin(self.stack).value or 0.0
             if demand.goal == "hold" or (demand.goal == "correct" and lead <= 0):
-                limits.append((by_prompt.mean(axis=0), min(lead, aim)))
+                limits.append((by_prompt.mean(axis=0), min(lead, 0.0)))
             else:
                 least = {"beat": aim, "tie": 0.0, "correct": KEPT_LEAD * lead}[demand.goal]
                 limits += self._at_least(by_prompt.mean(axis=0), least)

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from posteval.core.config import Config
 from posteval.core.config.audit import BUILT_IN_ARCHETYPES, Audit, LoggedMeans, RepairLimits, Sides, TruthFields
 from posteval.core.errors import InputError, PostevalError, suggest
-from posteval.core.plan import rewards
 from posteval.core.plan.model import CheckpointPlan, Plan
+from posteval.core.plan.rewards import plan_raw_scores
 from posteval.core.rewards.stack import Stack
 from posteval.core.store import Draft, Job, Source, Store
 from posteval.core.user_code import UserFunction
 
 DEFAULT_SIDES = Sides(split="has_reasoning")
-GRADERS = ("temporal.iou", "math.numeric", "math.symbolic", "text.exact")
+GRADERS = ("temporal.iou", "math.numeric", "math.symbolic", "text.exact_match")
 """The built-in rewards that measure whether the answer is right."""
 
 
@@ -128,7 +128,7 @@ def plan_audit(plan: Plan) -> None:
     can_score = any(not rewards_used(stack) & set(columns) for stack in stacks.values())
     rollouts = source.jobs.get("rollouts") if source else None
     made_up = (_archetypes(plan, audit, rollouts), _shortcuts(config, audit, rollouts)) if can_score else (None, None)
-    archetypes, shortcuts = (job and Scored(job, rewards.plan_raw_scores(plan, job)) for job in made_up)
+    archetypes, shortcuts = (job and Scored(job, plan_raw_scores(plan, job)) for job in made_up)
     metrics = true_metrics(config)
     job = AuditJob(
         stacks=tuple(stacks.items()),
@@ -183,9 +183,7 @@ def _archetypes(plan: Plan, audit: Audit, rollouts: Job | None) -> Job | None:
         writers = given
     else:
         uses = given if isinstance(given, dict) else {"": given}
-        writers = tuple(
-            (name, UserFunction.locate(use, plan.digests, plan.config.folder)) for name, use in uses.items()
-        )
+        writers = tuple((name, plan.function(use)) for name, use in uses.items())
     options = next((reward.options for reward in plan.config.rewards if reward.use == "temporal.format"), {})
     anchors = tuple(options["anchors"]) if "anchors" in options else None
     return ArchetypesJob(truths, audit.fields, writers, anchors, audit.max_prompts, audit.seed)
