@@ -50,7 +50,7 @@ def build(folder, text):
         for problem in slots.problems:
             raise problem
         for job in slots.jobs.values():
-            if slots is plan or not slots.is_lost(job):
+            if not plan.is_lost(job):
                 plan.store.make(job)
     remember(plan)
     return plan

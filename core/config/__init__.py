@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from posteval.core.config.audit import Audit
 from posteval.core.config.base import Location, Section, locate
-from posteval.core.config.checks import Check
+from posteval.core.config.checks import Check, Report
 from posteval.core.config.covariance import Covariance
 from posteval.core.config.execution import Execution
 from posteval.core.config.inference import Inference
@@ -36,6 +36,7 @@ class Config(Section):
     retention: Retention | None = None
     preference: Preference | None = None
     checks: tuple[Check, ...] = ()
+    report: Report = Report()
     execution: Execution = Execution()
     # Where paths start that may also be hub names, and so can't be located on sight.
     folder: Location = Field(default=".", validate_default=True)

@@ -1,4 +1,4 @@
-"""[[checks]]: the conditions that turn the verdict to `fail`."""
+"""[[checks]] and [report]: what turns the verdict to `fail`, and what makes a checkpoint the one to keep."""
 
 from typing import Literal, Self
 
@@ -20,3 +20,7 @@ class Check(Section):
         if (self.max_drop, self.max_rise, self.min, self.max) == (None,) * 4:
             raise ValueError(f"the check on {self.metric!r} needs `max_drop`, `max_rise`, `min` or `max`")
         return self
+
+
+class Report(Section):
+    keep_by: str | None = None

@@ -12,7 +12,7 @@ from posteval.core.plan.ledger import read_digests, read_records
 from posteval.core.plan.model import CheckpointPlan, Plan, Slots
 from posteval.core.store import Store
 
-__all__ = ["CheckpointPlan", "Plan", "Selection", "make_plan"]
+__all__ = ["CheckpointPlan", "Plan", "Selection", "by_name", "make_plan", "require_checkpoints"]
 
 Selection = Callable[[list[Checkpoint]], Collection[str]]
 """Picks names from the checkpoints found."""
@@ -45,7 +45,8 @@ def make_plan(config: Config, select: Selection | None = None) -> Plan:
     records, digests = read_records(store), read_digests(store)
     found = discover(config.checkpoints, (r.checkpoint for r in records.values())) if config.checkpoints else []
     baseline = _baseline(config, found)
-    wanted = {baseline, *records, *(select(found) if select else (checkpoint.name for checkpoint in found))}
+    selected = set(select(found) if select else (checkpoint.name for checkpoint in found))
+    wanted = {baseline, *records, *selected}
     wanted.update(audit.checkpoints_named(config), preference.checkpoints_named(config))
     checkpoints = {
         checkpoint.name: CheckpointPlan(checkpoint, store, digests, records.get(checkpoint.name))
@@ -54,7 +55,7 @@ def make_plan(config: Config, select: Selection | None = None) -> Plan:
     }
     for before, after in pairwise(checkpoints.values()):
         before.after, after.before = after, before
-    plan = Plan(config, store, digests, found, checkpoints, checkpoints.get(baseline))
+    plan = Plan(config, store, digests, found, checkpoints, checkpoints.get(baseline), selected)
 
     for run_planner in FIRST:
         with _keeping_problems(plan):
@@ -67,6 +68,25 @@ def make_plan(config: Config, select: Selection | None = None) -> Plan:
         with _keeping_problems(plan):
             run_planner(plan)
     return plan
+
+
+def by_name(names: Collection[str] | None) -> Selection | None:
+    """The checkpoints with these names; with none, all."""
+
+    def select(found: list[Checkpoint]) -> Collection[str]:
+        known = [checkpoint.name for checkpoint in found]
+        for name in names or ():
+            if name not in known:
+                raise InputError(f"No checkpoint is named {name!r}. {suggest(name, known)}")
+        return names or ()
+
+    return select if names else None
+
+
+def require_checkpoints(plan: Plan) -> None:
+    """A glob that matches nothing is a mistake, except to a schedule that starts before the training does."""
+    if plan.config.checkpoints and not plan.found:
+        raise InputError(f"checkpoints.glob: nothing matches {plan.config.checkpoints.glob}. Check the pattern.")
 
 
 def _baseline(config: Config, found: list[Checkpoint]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -96,9 +97,7 @@ class CheckpointPlan(Slots):
 
     def is_lost(self, job: Job) -> bool:
         """Whether the job is unfinished, and needs files of this checkpoint that are gone."""
-        if not self.gone or self.store.find(job):
-            return False
-        return any(source in self.gone for source in job.sources) or any(map(self.is_lost, job.needs))
+        return _is_lost(job, self.store, {source.url for source in self.gone})
 
 
 @dataclass
@@ -113,6 +112,8 @@ class Plan(Slots):
     checkpoints: dict[str, CheckpointPlan]
     """Those that are asked for or were evaluated before, in order."""
     baseline: CheckpointPlan | None
+    selected: set[str]
+    """The names of those that are asked for."""
     functions: dict[str, UserFunction] = field(default_factory=dict)
 
     def function(self, use: str) -> UserFunction:
@@ -127,6 +128,25 @@ class Plan(Slots):
             raise InputError(f"{setting}: no checkpoint is named {name!r}. {suggest(name, self.checkpoints)}")
         return self.checkpoints[name]
 
+    def is_lost(self, job: Job) -> bool:
+        """Whether the job is unfinished, and needs files that are gone. Ask only once planning is over."""
+        return _is_lost(job, self.store, self._gone)
+
+    @cached_property
+    def _gone(self) -> set[str]:
+        return {source.url for checkpoint in self.checkpoints.values() for source in checkpoint.gone}
+
+    @cached_property
+    def slotted(self) -> set[str]:
+        """The ids of the jobs that fill a slot. Ask only once planning is over."""
+        return {job.id for slots in self.all_slots() for job in slots.jobs.values()}
+
     def all_slots(self) -> Iterator[Slots]:
         yield from self.checkpoints.values()
         yield self
+
+
+def _is_lost(job: Job, store: Store, gone: set[str]) -> bool:
+    if not gone or store.find(job):
+        return False
+    return any(source.url in gone for source in job.sources) or any(_is_lost(n, store, gone) for n in job.needs)

@@ -13,7 +13,7 @@ from posteval.core.statistics import Difference, Estimate, Sample, difference, m
 from posteval.core.store import Artifact, Store
 from posteval.core.store.artifacts import MEASURES
 
-_SHARE_PREFIXES = ("reward/", "pass@", "recall@", "missing/", "answer_rule/")
+_SHARE_PREFIXES = ("reward/", "pass@", "recall@", "missing/", "answer_rule/", "lenient/")
 _SHARE_SUFFIXES = ("fraction", "accuracy", "_rate", "agreement")
 
 
@@ -38,6 +38,11 @@ class Results:
                 if name.startswith(MEASURES):
                     samples.update(_samples(artifact, name))
         return samples
+
+    @cached_property
+    def scales(self) -> dict[str, str]:
+        """Metrics that compare only between checkpoints which agree here, as losses need one tokenizer."""
+        return {k: v for artifact in self.artifacts.values() for k, v in artifact.facts.get("comparable", {}).items()}
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
@@ -69,7 +74,7 @@ class History:
         return [results for results in self.checkpoints if len(results.samples.get(metric, ()))]
 
     def difference(self, metric: str, after: Results, before: Results | None) -> Difference | None:
-        """None where either checkpoint lacks the metric."""
+        """None where either checkpoint lacks the metric, or has it on another scale."""
         if before is None:
             return None
         key = (metric, after.name, before.name)
@@ -87,6 +92,8 @@ def estimate(metric: str, sample: Sample) -> Estimate:
 def _difference(metric: str, after: Results, before: Results) -> Difference | None:
     a, b = after.estimates.get(metric), before.estimates.get(metric)
     if a is None or b is None or a.value is None or b.value is None:
+        return None
+    if after.scales.get(metric) != before.scales.get(metric):
         return None
     if metric in after.samples and metric in before.samples:
         return difference(after.samples[metric], before.samples[metric])

@@ -1,0 +1,53 @@
+"""The `posteval` command. Each sub-command imports what is heavy only once it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from posteval import __version__
+from posteval.cli import evaluate
+from posteval.cli.terminal import show_errors
+from posteval.core.errors import PostevalError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (
+    evaluate.run,
+    evaluate.audit,
+    evaluate.compare,
+    evaluate.status,
+    evaluate.report,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"posteval {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _posteval(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """What each checkpoint of an RL post-training run really did.
+
+    Exit code 0: pass or warn. 1: a configured check failed. 2: bad input, or work that could not finish.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="posteval")
+    except (PostevalError, OSError) as error:
+        show_errors([(None, str(error))])
+        sys.exit(2)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(2)  # Python's own 1 would read as a failed check
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The summary for a terminal. Users' text is printed as text: never as Rich's markup, nor as control codes."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from posteval.core.report.words import interval, number
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+MOST_ROWS = 24
+BESIDE_THE_REWARD = ("groups/dead_fraction", "covariance/rms", "retention/loss", "preference/accuracy")
+COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "failed": "red", "incomplete": "yellow", "pending": "dim"}
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL.sub("\ufffd", str(text)), style)
+
+
+def say(text: object, style: str = "", console: Console = out) -> None:
+    """A line that the terminal wraps, so that a path in it can be copied whole."""
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, heading in enumerate(headings):
+        grid.add_column(plain(heading), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    out.print(grid)
+
+
+def status_text(status: str) -> Text:
+    return plain(status, COLOURS.get(status, ""))
+
+
+def show_summary(summary: dict[str, Any]) -> None:
+    _show_checkpoints([entry for entry in summary["checkpoints"] if entry["status"] != "pending" or entry["metrics"]])
+    for change in (change for change in summary["changes"] if change["better"]):
+        against = "all before it" if change["pooled"] else f"{change['since']}, at {change['at']}"
+        amount = interval(change["difference"], signed=True)
+        say(f"+ {change['metric']} improved from {change['began']} on: {amount} against {against}.", "green")
+    show_findings(summary["findings"])
+    if keep := summary["recommended"]:
+        say(keep["message"])
+    out.print(Text.assemble("Verdict: ", (summary["verdict"], f"bold {COLOURS[summary['verdict']]}")))
+    say(f"Report: {summary['report']}")
+
+
+def show_findings(findings: list[dict[str, Any]]) -> None:
+    """Those that aren't errors, which go to standard error."""
+    for finding in findings:
+        if not finding["code"].startswith(("checkpoint_", "step_failed", "check_invalid")):
+            name, message = finding["checkpoint"], finding["message"]
+            where = f"{name}: " if name and name not in message else ""
+            say(f"! {where}{message}", "red" if finding["code"] == "check_failed" else "yellow")
+
+
+def show_errors(errors: Iterable[tuple[str | None, str]]) -> None:
+    """Each cause once, with the first checkpoints that have it."""
+    causes: dict[str, list[str]] = {}
+    for name, message in errors:
+        causes.setdefault(message, []).extend([name] if name else [])
+    for message, names in list(causes.items())[:MOST_ROWS]:
+        where = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+        say(f"error: {where}{': ' * bool(names)}{message}", "red", err)
+    if len(causes) > MOST_ROWS:
+        say(f"error: and {len(causes) - MOST_ROWS} more, which summary.json lists.", "red", err)
+
+
+def show_comparison(comparison: dict[str, Any]) -> None:
+    rows = []
+    for metric, found in comparison["metrics"].items():
+        delta = found["delta"]
+        n = "–" if delta["n"] is None else f"{delta['n']:,}" + " unpaired" * (not delta["paired"])
+        rows.append((metric, number(found["a"]["value"]), number(found["b"]["value"]), _delta(delta), n))
+    table(("metric", comparison["a"], comparison["b"], "difference [95%]", "n"), rows)
+    for metric, prompts in comparison["prompts"].items():
+        say(
+            f"{metric}: of {prompts['shared']:,} shared prompts, {prompts['rose']:,} rose and {prompts['fell']:,} fell. "
+            f"Beyond sampling noise, {prompts['gained_count']:,} were gained and {prompts['lost_count']:,} lost."
+        )
+        for prompt in prompts["lost"][:5] + prompts["gained"][:5]:
+            say(f"  {prompt['sample_id']}: {number(prompt['before'])} → {number(prompt['after'])}")
+
+
+def _show_checkpoints(entries: list[dict[str, Any]]) -> None:
+    if not entries:
+        return
+    present = {metric for entry in entries for metric in entry["metrics"]}
+    main, *others = [m for m in ("reward/total", *BESIDE_THE_REWARD) if m in present] or sorted(present)[:3] or [""]
+    others = others[: max(1, (out.width - 64) // 15)]
+    step = -(-len(entries) // MOST_ROWS)
+    shown = [e for i, e in enumerate(entries) if i % step == 0 or e is entries[-1]]
+
+    def row(entry: dict[str, Any]) -> list[object]:
+        found = entry["metrics"].get(main)
+        name = plain(entry["name"]) + (
+            plain(" ") + status_text(entry["status"]) if entry["status"] != "complete" else ""
+        )
+        rest = (number(entry["metrics"].get(metric, {}).get("value")) for metric in others)
+        return [name, interval(found) if found else "–", _delta(found and found["delta"]), *rest]
+
+    table(
+        ("checkpoint", f"{main} [95%]", "against the baseline", *(m.replace("/", "/\n") for m in others)),
+        map(row, shown),
+    )
+    if len(shown) < len(entries):
+        say(f"{len(shown)} of {len(entries):,} checkpoints are shown.", "dim")
+
+
+def _delta(delta: dict[str, Any] | None) -> Text:
+    """Bold where the interval leaves out 0."""
+    if not delta:
+        return plain("–")
+    is_clear = delta["low"] is not None and (delta["low"] > 0 or delta["high"] < 0)
+    return plain(interval(delta, signed=True), "bold" if is_clear else "")

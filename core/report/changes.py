@@ -1,0 +1,123 @@
+"""Which metrics moved beyond noise over the run, and the checkpoint where each change began.
+
+Every test here is corrected for all the checkpoints and metrics looked at, so that a run in which nothing
+changes shows a fall less than one time in twenty.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from posteval.core.arrays import Floats
+from posteval.core.config import Config
+from posteval.core.report.history import History, Results
+from posteval.core.statistics import ALPHA, Difference, unpaired_difference
+
+FEW_PROMPTS = 10
+"""With fewer than this a checkpoint, as in a trainer's log of each step, checkpoints are pooled."""
+SHUFFLES = 1_999
+
+
+@dataclass(frozen=True)
+class Change:
+    metric: str
+    better: bool
+    began: Results
+    at: Results
+    """The last checkpoint at which the change is beyond noise."""
+    since: Results
+    """What `at` is compared with: the baseline, or an earlier best."""
+    difference: Difference
+    pooled: bool = False
+    """The difference is between all checkpoints from `began` on and all before it."""
+
+    def summary(self) -> dict[str, Any]:
+        names = {"began": self.began.name, "at": self.at.name, "since": self.since.name}
+        return {"metric": self.metric, "better": self.better, **names, "pooled": self.pooled} | {
+            "difference": self.difference.model_dump()
+        }
+
+
+def watched(config: Config) -> dict[str, int]:
+    """The metrics whose fall is a regression, each with 1; or with −1, as a penalty's, whose rise is."""
+    # An unweighted length or pattern is there to be looked at. Neither way is the better one.
+    rewards = [r for r in config.rewards if r.weight or r.use not in ("text.length", "text.regex")]
+    metrics = {f"reward/{reward.name}": -1 if reward.weight < 0 else 1 for reward in rewards}
+    if sum(bool(reward.weight) for reward in rewards) > 1 or any(reward.gate for reward in rewards):
+        metrics["reward/total"] = 1
+    return metrics | ({"preference/accuracy": 1} if config.preference else {})
+
+
+def changes(history: History) -> list[Change]:
+    metrics = watched(history.config)
+    return [c for metric, sign in metrics.items() for c in changes_of(history, metric, sign, ALPHA / len(metrics))]
+
+
+def changes_of(history: History, metric: str, sign: int, alpha: float) -> Iterator[Change]:
+    """At most one gain and one fall."""
+    series = history.having(metric)
+    names = [results.name for results in series]
+    if history.baseline and history.baseline.name in names:
+        series = series[names.index(history.baseline.name) :]
+    if len(series) < 2:
+        return
+    if len(series) >= 8 and np.median([len(results.samples[metric]) for results in series]) < FEW_PROMPTS:
+        yield from _pooled(series, metric, sign, alpha)
+        return
+    levels = sign * np.array([results.estimates[metric].value for results in series], dtype=np.float64)
+
+    def last_beyond_noise(pairs: list[tuple[int, int]], better: bool, threshold: float) -> Change | None:
+        for start, end in reversed(pairs):
+            d = history.difference(metric, series[end], series[start])
+            if d and d.value and d.p is not None and d.p < threshold and (sign * d.value > 0) == better:
+                began = series[start + _step_at(levels[start : end + 1] * (1 if better else -1))]
+                return Change(metric, better, began, series[end], series[start], d)
+        return None
+
+    later = range(1, len(series))
+    from_start = [(0, end) for end in later]
+    # The best so far was picked by looking, so these tests are corrected for every pair that could have been.
+    from_best = [(int(levels[:end].argmax()), end) for end in later]
+    gain = last_beyond_noise(from_start, True, alpha / len(later))
+    fall = last_beyond_noise(from_start, False, alpha / len(later))
+    fall = fall or last_beyond_noise(from_best, False, alpha / (len(series) * len(later)))
+    yield from filter(None, (gain, fall))
+
+
+def _step_at(levels: Floats) -> int:
+    """Where the rise begins: the first point off the flat, in the best least-squares fit of flat, ramp, flat."""
+    n = len(levels)
+    centred, positions = levels - levels.mean(), np.arange(n)
+    ends = np.unique(np.geomspace(1, n, min(n, 24)).round()) if n > 24 else np.arange(1, n)
+    best, best_start = -np.inf, 1
+    for length in ends:
+        starts = np.unique(np.linspace(0, n - 2, min(n - 1, 400)).round())
+        shapes = np.clip((positions - starts[:, None]) / length, 0, 1)
+        shapes -= shapes.mean(axis=1, keepdims=True)
+        fits = shapes @ centred / np.linalg.norm(shapes, axis=1)
+        if fits.max() > best + 1e-12:
+            best, best_start = fits.max(), int(starts[fits.argmax()]) + 1
+    return best_start
+
+
+def _pooled(series: list[Results], metric: str, sign: int, alpha: float) -> Iterator[Change]:
+    """The split into before and after that differs most, tested against the same search on shuffled orders."""
+    values = [results.samples[metric].values for results in series]
+    counts = np.array([len(v) for v in values], dtype=np.float64)
+    excess = sign * (np.array([v.sum() for v in values]) - counts * np.concatenate(values).mean())
+
+    def contrasts(order: Any) -> Floats:
+        before = np.cumsum(counts[order])[:-1]
+        return -np.cumsum(excess[order])[:-1] / np.sqrt(before * (counts.sum() - before))
+
+    seen, rng = contrasts(np.arange(len(series))), np.random.default_rng(0)
+    shuffled = np.array([np.abs(contrasts(rng.permutation(len(series)))).max() for _ in range(SHUFFLES)])
+    for better, split in ((True, int(seen.argmax())), (False, int(seen.argmin()))):
+        p = (1 + np.count_nonzero(shuffled >= abs(seen[split]) - 1e-12)) / (1 + SHUFFLES)
+        if p <= alpha and (seen[split] > 0) == better:
+            difference = unpaired_difference(np.concatenate(values[split + 1 :]), np.concatenate(values[: split + 1]))
+            yield Change(
+                metric, better, series[split + 1], series[-1], series[0], difference.model_copy(update={"p": p}), True
+            )

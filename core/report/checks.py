@@ -1,0 +1,93 @@
+"""[[checks]]: a check passes or fails only where the whole interval is on one side of its limit."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from posteval.core.config.checks import Check
+from posteval.core.errors import suggest
+from posteval.core.report.findings import gathered
+from posteval.core.report.history import History, Results
+from posteval.core.report.words import interval, units_of
+from posteval.core.statistics import ROUND_OFF, Estimate, units_to_settle
+from posteval.core.store import Finding
+
+
+def judge(
+    history: History, selected: Collection[str], *, settled: bool
+) -> tuple[list[dict[str, Any]], list[Finding], list[str]]:
+    """Each check's outcomes, the findings among them, and errors.
+
+    A metric that no checkpoint has is an error once the work is `settled`: a typo must not pass a gate.
+    """
+    outcomes, errors = [], []
+    judged = [results for results in history.checkpoints if results.name in selected and results.artifacts]
+    for check in history.config.checks:
+        known = {metric for results in history.checkpoints for metric in results.estimates}
+        if check.metric not in known and settled:
+            errors.append(f"checks: no metric is named {check.metric!r}. {suggest(check.metric, sorted(known))}")
+        elif check.at == "latest" and judged:
+            outcomes += _outcomes(history, check, judged[-1])
+        else:
+            outcomes += (
+                outcome
+                for results in judged
+                for outcome in _outcomes(history, check, results)
+                if results is not history.baseline or outcome["rule"] in ("min", "max")
+            )
+    codes = {"fail": "check_failed", "unsettled": "check_unsettled"}
+    findings = [
+        Finding(code=codes[o["result"]], checkpoint=o["checkpoint"], message=o["message"], metric=o["metric"])
+        for result in codes
+        for o in outcomes
+        if o["result"] == result
+    ]
+    return outcomes, gathered(findings) + [Finding(code="check_invalid", message=error) for error in errors], errors
+
+
+def _outcomes(history: History, check: Check, results: Results) -> Iterator[dict[str, Any]]:
+    level = results.estimates.get(check.metric)
+    delta = None if results is history.baseline else history.difference(check.metric, results, history.baseline)
+    for rule, limit in (
+        ("max_drop", check.max_drop),
+        ("max_rise", check.max_rise),
+        ("min", check.min),
+        ("max", check.max),
+    ):
+        if limit is None:
+            continue
+        is_change = rule.startswith("max_")
+        estimate, bound = delta if is_change else level, -limit if rule == "max_drop" else limit
+        result = _result(estimate, bound, is_floor=rule in ("max_drop", "min"))
+        needed = units_to_settle(estimate, bound) if estimate and result == "unsettled" else None
+        seen = f"{check.metric} has no {'change from the baseline' if is_change else 'value'} yet"
+        if estimate and estimate.value is not None:
+            seen = f"{check.metric} {'changed by' if is_change else 'is'} {interval(estimate, signed=is_change)}"
+        units = units_of(check.metric)
+        ending = {
+            "pass": f"which passes {rule} = {limit:g}.",
+            "fail": f"which fails {rule} = {limit:g}.",
+            "unsettled": f"which can't settle {rule} = {limit:g}."
+            + (f" About {needed:,} {units} would, where there are {estimate.n:,}." if needed and estimate else "")
+            + (f" It takes more than one of the {units} to tell." if estimate and estimate.n == 1 else ""),
+        }
+        yield {
+            "metric": check.metric,
+            "rule": rule,
+            "limit": limit,
+            "checkpoint": results.name,
+            "result": result,
+            "estimate": estimate and estimate.model_dump(),
+            "prompts_needed": needed,
+            "message": f"At {results.name}, {seen}, {ending[result]}",
+        }
+
+
+def _result(estimate: Estimate | None, bound: float, *, is_floor: bool) -> str:
+    if estimate is None or estimate.value is None:
+        return "unsettled"
+    # A metric that is one exact number, such as a drift, has no n and needs no interval.
+    low, high = (estimate.value, estimate.value) if estimate.n is None else (estimate.low, estimate.high)
+    if low is None or high is None:
+        return "unsettled"
+    worst, best = (low - bound, high - bound) if is_floor else (bound - high, bound - low)
+    return "pass" if worst >= -ROUND_OFF else "fail" if best < -ROUND_OFF else "unsettled"
