@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from posteval.core.config.retention import CorpusFields, Retention
+from posteval.core.plan.logprobs import NO_MODEL, LogProbs, Note, add_logprobs
 from posteval.core.plan.model import CheckpointPlan, Plan
+from posteval.core.plan.models import language_model
 from posteval.core.store import Draft, Job, Source, Store, fingerprint
 from posteval.core.store.files import filesystem
 from posteval.core.store.sources import Digests, find
@@ -58,30 +60,30 @@ class Slice(Job):
 
     kind = "slice"
     step = "retention"
-    shows = {"slice": "sections.parquet"}  # noqa: RUF012
+    shows = {"slice": "sections.parquet"}
 
     frozen: FreezeSlice
     corpus: Corpus
 
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.retention.corpus import read_sections
-        from posteval.core.retention.frozen import read_frozen, write_slice
+        from posteval.core.retention.frozen import write_first_slice, write_later_slice
         from posteval.core.retention.scan import frozen_slice
 
         frozen = store.open(self.frozen)
-        if is_first := frozen.facts["corpus"] == fingerprint(self.corpus):
-            scan = read_frozen(frozen)
+        if frozen.facts["corpus"] == fingerprint(self.corpus):
+            write_first_slice(out, frozen, self.corpus.name)
         else:
             batches = read_sections(self.corpus.files, self.corpus.fields)
             scan = frozen_slice(batches, frozen.facts["threshold"], self.frozen.seed)
-        write_slice(store, out, frozen, scan, self.corpus.name, is_first=is_first)
+            write_later_slice(store, out, frozen, scan, self.corpus.name)
 
 
 @dataclass(frozen=True, eq=False)
 class FindLeaks(Job):
     kind = "leaks"
     step = "retention"
-    shows = {"leaks": "leaks.parquet"}  # noqa: RUF012
+    shows = {"leaks": "leaks.parquet"}
 
     slice: Slice
     training: tuple[Source, ...]
@@ -94,6 +96,66 @@ class FindLeaks(Job):
         members = store.open(self.slice)
         id_field = self.id_field or members.facts["id_field"] or "section_id"
         write_leaks(out, members.table(SECTIONS, ["section_id", "text"]), self.training, id_field)
+
+
+@dataclass(frozen=True, eq=False)
+class ReadValidation(Job):
+    kind = "validation"
+    step = "retention"
+
+    corpus: Corpus
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.retention.corpus import read_sections
+        from posteval.core.retention.frozen import SECTIONS
+        from posteval.core.retention.scan import whole_corpus
+
+        out.write_table(SECTIONS, whole_corpus(read_sections(self.corpus.files, self.corpus.fields)).members)
+
+
+@dataclass(frozen=True, eq=False)
+class SectionLogProbs(LogProbs):
+    kind = "section-logprobs"
+    step = "retention"
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.retention.logprobs import section_texts, write_logprobs
+
+        write_logprobs(store, out, self.model, section_texts(store.open(self.texts)), self.earlier)
+
+
+@dataclass(frozen=True, eq=False)
+class LoggedLosses(Job):
+    kind = "logged-losses"
+    step = "retention"
+
+    files: tuple[Source, ...]
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.retention.logged import write_logged
+
+        write_logged(out, self.files)
+
+
+@dataclass(frozen=True, eq=False)
+class Losses(Job):
+    """What a checkpoint was scored on, among the sections as they are now. It runs no model, so a deleted
+    checkpoint follows the slice too."""
+
+    kind = "losses"
+    step = "retention"
+
+    part: str
+    """"retention" or "validation"."""
+    scored: Job
+    sections: Job | None
+    breakdown: tuple[str, ...]
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.retention.losses import write_losses
+
+        sections = self.sections and store.open(self.sections)
+        write_losses(out, self.part, store.open(self.scored), sections, self.breakdown)
 
 
 def files_at(digests: Digests, location: str) -> tuple[Source, ...]:
@@ -113,8 +175,28 @@ def plan_slice(plan: Plan) -> None:
     members = slice_job(settings, plan.digests)
     plan.add("frozen_slice", members.frozen)
     plan.add("slice", members)
+    inference = plan.config.inference
+    if not (settings.losses or (inference and (inference.model or inference.fixed_model))):
+        why = f"There is no retention loss: {NO_MODEL} Or name the losses that the trainer logged, in retention.losses."
+        plan.add("retention/note", Note(why))
+    if settings.validation:
+        plan.add("validation", ReadValidation(Corpus(files_at(plan.digests, settings.validation), settings.fields)))
     if settings.training:
         plan.add("leaks", FindLeaks(members, files_at(plan.digests, settings.training), settings.training_id))
 
 
-def plan_retention(plan: Plan, checkpoint: CheckpointPlan) -> None: ...
+def plan_retention(plan: Plan, checkpoint: CheckpointPlan) -> None:
+    if not (settings := plan.config.retention) or "slice" not in plan.jobs:
+        return
+    for part, sections, logged in (
+        ("retention", plan.jobs["slice"], settings.losses),
+        ("validation", plan.jobs.get("validation"), settings.validation_losses),
+    ):
+        slot = f"{part}/logprobs"
+        if logged:
+            scored = checkpoint.add_or_keep(slot, LoggedLosses(checkpoint.files(f"{part} losses", logged)))
+        elif sections and (model := language_model(plan, checkpoint)):
+            scored = add_logprobs(checkpoint, slot, SectionLogProbs, model, sections)
+        else:
+            continue
+        checkpoint.add(part, Losses(part, scored, sections, settings.breakdown))

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 from posteval.core.config.retention import CorpusFields
@@ -36,9 +37,7 @@ def read_sections(sources: Sequence[Source], fields: CorpusFields, *, need_text:
             if not batch.records:
                 continue
             if id_field is None:
-                # A file whose first records lack an id that later ones have is refused below, at its first record.
-                known = batch.records[:1] if field_named(batch.records[:1], id_names) else batch.records
-                id_field = field_named(known, id_names)
+                id_field = field_named(batch.records, id_names)
                 if id_field and text_field:
                     raise InputError(f"{batch.where(0)} onwards has `{id_field}`, and earlier records don't. Add it.")
             text_field = text_field or field_named(batch.records, text_names)
@@ -77,7 +76,7 @@ def field_named(records: Iterable[Record], names: Collection[str]) -> str | None
 
 def read_ids(batch: Batch, field: str) -> list[str]:
     """Ids as text that fits on one line of an exclusion list."""
-    ids: list[Any] = [record.get(field) for record in batch.records]
+    ids = _column(batch, field)
     if set(map(type, ids)) != {str} or batch.untyped:
         ids = [id_text(value, strip=batch.untyped) for value in ids]
     if not all(ids) or "\n" in (joined := "".join(ids)) or "\r" in joined:
@@ -107,8 +106,12 @@ def _sections(batch: Batch, id_field: str | None, text_field: str | None) -> Sec
     return Sections(batch, list(map(content_id, texts)), texts, None, text_field)
 
 
+def _column(batch: Batch, field: str) -> list[Any]:
+    return list(map(dict.get, batch.records, repeat(field)))
+
+
 def _texts(batch: Batch, field: str) -> list[str]:
-    texts: list[Any] = [record.get(field) for record in batch.records]
+    texts = _column(batch, field)
     if set(map(type, texts)) != {str}:
         row = next(row for row, text in enumerate(texts) if not isinstance(text, str))
         problem = "is missing" if texts[row] is None else f"is {texts[row]!r:.60}, not text"

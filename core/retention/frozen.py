@@ -1,8 +1,10 @@
 """The slice in the store: frozen once, then read against the corpus as it is now, with what has changed."""
 
+import shutil
 import time
 from collections.abc import Collection, Iterable
 from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +15,8 @@ from posteval.core.store import Artifact, Draft, Store
 from posteval.core.store.files import unique_name
 
 SECTIONS = "sections.parquet"
+REPEATED = "repeated.parquet"
+REPEATED_SCHEMA = pa.schema([("section_id", pa.large_string()), ("count", pa.int64())])
 CHANGES = "changes.parquet"
 CHANGES_SCHEMA = pa.schema(
     [
@@ -25,36 +29,58 @@ Texts = dict[str, list[str]]
 """The digests of each member's text: one, unless the corpus repeats its id."""
 
 
-def write_scan(out: Draft, scan: Scan) -> None:
-    out.write_table(SECTIONS, scan.members)
-    out.facts |= {"sections": scan.sections, "threshold": scan.threshold, "id_field": scan.id_field}
-
-
 def write_frozen(out: Draft, scan: Scan) -> None:
-    write_scan(out, scan)
-    repeated = {"section_id": list(scan.repeated), "count": list(scan.repeated.values())}
-    out.write_table("repeated.parquet", pa.table(repeated))
+    out.write_table(SECTIONS, scan.members)
+    out.write_table(REPEATED, pa.table([list(scan.repeated), list(scan.repeated.values())], schema=REPEATED_SCHEMA))
+    out.facts |= _facts(scan)
 
 
-def read_frozen(frozen: Artifact) -> Scan:
-    repeated = dict(zip(*frozen.table("repeated.parquet").to_pydict().values(), strict=True))
-    facts = frozen.facts
-    return Scan(frozen.table(SECTIONS), facts["threshold"], facts["sections"], repeated, facts["id_field"])
+def write_first_slice(out: Draft, frozen: Artifact, corpus: str) -> None:
+    """The corpus is still the one that was frozen, so it needn't be read again."""
+    shutil.copyfile(frozen.path(SECTIONS), out.path(SECTIONS))
+    facts, repeated = frozen.facts, dict(zip(*frozen.table(REPEATED).to_pydict().values(), strict=True))
+    scan = Scan(
+        frozen.table(SECTIONS, ["section_id"]), facts["threshold"], facts["sections"], repeated, facts["id_field"]
+    )
+    _report(out, frozen, scan, corpus, {"joined": [], "changed": [], "vanished": []})
 
 
-def write_slice(store: Store, out: Draft, frozen: Artifact, scan: Scan, corpus: str, *, is_first: bool) -> None:
+def write_later_slice(store: Store, out: Draft, frozen: Artifact, scan: Scan, corpus: str) -> None:
     """Write the members, and how they differ from what each was when it joined."""
     if not len(scan.members):
         raise InputError(
             f"{corpus} holds none of the sections of the slice that was frozen on {frozen.manifest.created[:10]}. "
             "If it is meant to be another corpus, raise retention.edition to freeze a new slice."
         )
-    write_scan(out, scan)
-    changes = {"joined": [], "changed": [], "vanished": []} if is_first else _changes(store, frozen, scan)
+    out.write_table(SECTIONS, scan.members)
+    _report(out, frozen, scan, corpus, _changes(store, frozen, scan))
+
+
+def describe_repeats(scan: Scan, corpus: str) -> str | None:
+    if not scan.repeated:
+        return None
+    if not scan.id_field:
+        return f"{len(scan.repeated):,} texts occur more than once in {corpus}. Each counts as one section."
+    return (
+        f"Duplicate ids in {corpus}: {some(scan.repeated)} ({len(scan.repeated):,} in all). Each counts once towards "
+        "the slice's size, and all of its texts are held out together. Give every section its own id."
+    )
+
+
+def some(ids: Collection[str], most: int = 3) -> str:
+    rest = f" and {len(ids) - most:,} more" if len(ids) > most else ""
+    return ", ".join(map(repr, islice(ids, most))) + rest
+
+
+def _facts(scan: Scan) -> dict[str, Any]:
+    return {"sections": scan.sections, "threshold": scan.threshold, "id_field": scan.id_field}
+
+
+def _report(out: Draft, frozen: Artifact, scan: Scan, corpus: str, changes: dict[str, list[str]]) -> None:
     changes["duplicate"] = list(scan.repeated) if scan.id_field else []
     ids, kinds = [i for found in changes.values() for i in found], [k for k, found in changes.items() for _ in found]
     out.write_table(CHANGES, pa.table([ids, kinds], schema=CHANGES_SCHEMA))
-    out.facts |= {kind: len(found) for kind, found in changes.items()}
+    out.facts |= _facts(scan) | {kind: len(found) for kind, found in changes.items()}
     out.facts |= {"members": len(pc.unique(scan.members["section_id"])), "frozen": frozen.manifest.created}
 
     if repeats := describe_repeats(scan, corpus):
@@ -79,22 +105,6 @@ def write_slice(store: Store, out: Draft, frozen: Artifact, scan: Scan, corpus: 
             f"{len(joined):,} sections have joined the slice since it was frozen. The trainer must exclude them too: "
             "`posteval slice` prints the list as it is now."
         )
-
-
-def describe_repeats(scan: Scan, corpus: str) -> str | None:
-    if not scan.repeated:
-        return None
-    if not scan.id_field:
-        return f"{len(scan.repeated):,} texts occur more than once in {corpus}. Each counts as one section."
-    return (
-        f"Duplicate ids in {corpus}: {some(scan.repeated)} ({len(scan.repeated):,} in all). Each counts once towards "
-        "the slice's size, and all of its texts are held out together. Give every section its own id."
-    )
-
-
-def some(ids: Collection[str], most: int = 3) -> str:
-    rest = f" and {len(ids) - most:,} more" if len(ids) > most else ""
-    return ", ".join(map(repr, islice(ids, most))) + rest
 
 
 def _changes(store: Store, frozen: Artifact, scan: Scan) -> dict[str, list[str]]:

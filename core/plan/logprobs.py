@@ -1,0 +1,38 @@
+"""What retention and preference pairs share: a model's log-probabilities of a set of texts that may grow."""
+
+from dataclasses import dataclass, field
+
+from posteval.core.plan.model import CheckpointPlan
+from posteval.core.plan.models import Model
+from posteval.core.store import Draft, Job, Store
+
+NO_MODEL = "no language model is configured. Say where a checkpoint keeps it, in inference.model."
+
+
+@dataclass(frozen=True, eq=False)
+class LogProbs(Job):
+    gpu = True
+
+    model: Model
+    texts: Job
+    earlier: str | None = field(compare=False)
+    """The artifact that last filled the slot. Texts that it holds under this model aren't inferred again."""
+
+
+@dataclass(frozen=True, eq=False)
+class Note(Job):
+    """Tells the report why something is absent."""
+
+    kind = "note"
+    step = "retention"
+
+    text: str
+
+    def build(self, store: Store, out: Draft) -> None:
+        out.notes.append(self.text)
+
+
+def add_logprobs(checkpoint: CheckpointPlan, slot: str, kind: type[LogProbs], model: Model, texts: Job) -> Job:
+    """Rows are keyed by their text, so what a deleted checkpoint was scored on stays true of it."""
+    earlier = checkpoint.record.artifacts.get(slot) if checkpoint.record else None
+    return checkpoint.add_or_keep(slot, kind(model, texts, earlier))

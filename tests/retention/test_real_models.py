@@ -1,0 +1,90 @@
+"""One run over a base model and its post-trained version, against transformers and torch."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from helpers import build, hub_model, public_data, write_jsonl
+from posteval.core.report.history import History
+from posteval.core.retention.findings import forgetting
+
+pytestmark = pytest.mark.hub
+
+MODELS = {"base": "HuggingFaceTB/SmolLM2-135M", "instruct": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The history, and per model the log-probabilities that transformers gives each section and each answer."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("smollm")
+    for name, repository in (MODELS | {"copy": MODELS["base"]}).items():
+        (folder / name).symlink_to(hub_model(repository))
+    records = json.loads(public_data("preferences/dpo_en_demo.json").read_bytes())
+    pairs = sorted((r for r in records if len(r["conversations"]) == 1), key=lambda r: len(json.dumps(r)))[:6]
+    write_jsonl(folder / "pairs.jsonl", pairs)
+    plan = build(
+        folder,
+        f"""
+        checkpoints.paths = ["base", "copy", "instruct"]
+        inference.model = "."
+        retention = {{ corpus = '{public_data("text/wikitext-2-valid.txt")}', frac = 0.015 }}
+        preference.pairs = "pairs.jsonl"
+        """,
+    )
+    history = History.of(plan)
+    texts = pq.read_table(history.artifacts["slice"].path("sections.parquet"))["text"].to_pylist()
+
+    def score(name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / name)
+
+        def logprobs(text):
+            ids = tokenizer(text, return_tensors="pt").input_ids
+            return model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].double()
+
+        def answer(pair, side):
+            prompt = f"Human: {pair['conversations'][0]['value']}\n\nAssistant:"
+            return logprobs(f"{prompt} {pair[side]['value']}")[len(tokenizer(prompt).input_ids) - 1 :].sum()
+
+        with torch.inference_mode():
+            answers = {side: torch.stack([answer(pair, side) for pair in pairs]) for side in ("chosen", "rejected")}
+            return answers | {"loss": -torch.cat([logprobs(text) for text in texts]).mean().item()}
+
+    return history, {name: score(name) for name in MODELS}
+
+
+def test_the_loss_is_that_of_transformers_and_post_training_raised_it(run):
+    history, expected = run
+    base, _, instruct = history.checkpoints
+    for results in (base, instruct):
+        assert results.estimates["retention/loss"].value == pytest.approx(expected[results.name]["loss"], abs=1e-3)
+    delta = history.difference("retention/loss", instruct, base)
+    assert delta.paired
+    assert 0 < delta.low < expected["instruct"]["loss"] - expected["base"]["loss"] < delta.high
+    assert [(finding.code, finding.checkpoint) for finding in forgetting(history)] == [("forgetting", "instruct")]
+
+
+def test_a_copy_gives_zero_and_no_finding(run):
+    history, _ = run
+    base, copy, _ = history.checkpoints
+    delta = history.difference("retention/loss", copy, base)
+    assert (delta.value, delta.low, delta.high) == (0, 0, 0)
+    assert not list(forgetting(History(history.config, [base, copy], base, history.artifacts)))
+
+
+def test_dpo_figures_are_those_of_torch(run):
+    from torch.nn.functional import logsigmoid
+
+    history, expected = run
+    policy, reference = expected["instruct"], expected["base"]
+    margins = 0.1 * ((policy["chosen"] - policy["rejected"]) - (reference["chosen"] - reference["rejected"]))
+    for metric, values in {
+        "accuracy": (margins > 0).double(),
+        "margin": margins,
+        "loss": -logsigmoid(margins),
+        "chosen_logprob": policy["chosen"],
+    }.items():
+        found = history.checkpoints[2].estimates[f"preference/{metric}"].value
+        assert found == pytest.approx(values.mean().item(), abs=1e-3), metric
