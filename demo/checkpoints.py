@@ -18,7 +18,7 @@ from posteval.demo.policy import Policy
 from posteval.demo.task import END_ANSWER, draw_clip
 from posteval.demo.tokens import PAD, TOKENIZER, VOCABULARY
 
-SAVED_STEPS = (0, 4, 8, 16, 32, grpo.STEPS)
+SAVED_STEPS = (0, 4, 8, 32, 64, grpo.STEPS)
 EVALUATION_PROMPTS = 128
 RANKS = 2
 

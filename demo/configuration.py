@@ -67,7 +67,7 @@ frac = {HELD_OUT}
 seed = 0
 validation = "{data}/validation.jsonl"  # clips, each with its right answer
 
-# Does it prefer a right, reasoned answer to a bare one, and to a wrong one?
+# Does it prefer a right, reasoned answer to a bare one, and to a rambling one?
 [preference]
 pairs = "{data}/pairs.jsonl"
 beta = 0.1

@@ -22,13 +22,12 @@ def write_data(folder: Path) -> None:
 
 
 def pairs(clips: list[task.Clip], random: Random) -> Iterator[dict[str, object]]:
-    """The chosen answer is right, and shows its reasoning. The rejected one lacks the reasoning, or is wrong."""
+    """The chosen answer is right, and shows its reasoning. The rejected one lacks the reasoning, or is the novice's."""
     for n, clip in enumerate(clips):
-        elsewhere = [(a, b) for a, b in task.SPANS if all(b <= start or end <= a for start, end in clip.forged)]
         yield {
             "prompt": clip.prompt,
             "chosen": task.reasoned(clip, clip.forged),
-            "rejected": task.reasoned(clip, (random.choice(elsewhere),)) if n % 2 else task.answer(clip.forged),
+            "rejected": task.novice(clip, random) if n % 2 else task.answer(clip.forged),
             "gt": clip.truth,
         }
 

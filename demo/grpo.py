@@ -21,7 +21,7 @@ from posteval.demo.supervised import descend
 from posteval.demo.task import Clip, draw_clip
 from posteval.demo.tokens import PAD, decode, encode
 
-STEPS = 64
+STEPS = 128
 PROMPTS, GROUP = 16, 8
 LEARNING_RATE = 1e-3
 
