@@ -18,7 +18,7 @@ import torch
 from benchmarks.harness import report
 from posteval.core.arrays import Flags
 from posteval.core.audit import Duel, head_to_head
-from posteval.core.rewards.completions import text_features
+from posteval.core.rewards.completions import split_completions
 from posteval.demo import grpo
 from posteval.demo.checkpoints import evaluate
 from posteval.demo.stacks import GATED, V5, V7A
@@ -48,7 +48,7 @@ STACKS = {
 
 
 def reasons(rollouts: grpo.Rollouts) -> Flags:
-    return text_features(rollouts.texts)["has_reasoning"].to_numpy()
+    return split_completions(rollouts.texts)["reasoning"].is_not_null().to_numpy()
 
 
 def main() -> None:
