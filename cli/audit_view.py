@@ -72,7 +72,7 @@ def _verdict(result: HeadToHead) -> Text:
 
 
 def _by_checkpoint(audits: Audits) -> Iterator[RenderableType]:
-    if sum(result.verdict != "unknown" for result in audits["current"].by_checkpoint.values()) > 1:
+    if any(sum(r.verdict != "unknown" for r in audit.by_checkpoint.values()) > 1 for audit in audits.values()):
         columns: dict[str, dict[str, Cell]] = {
             name: {
                 checkpoint: Text(_signed(result.margin.value), STYLES.get(result.verdict, ""))

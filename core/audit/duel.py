@@ -166,3 +166,12 @@ def right_against_wrong(side: Side, reward: str) -> Duel:
     """A prompt's rollouts that are above its mean on a reward that measures correctness, against those below."""
     centred = side.groups.centred(side.raw[reward])
     return Duel.within(side.raw, side.groups, centred > 0, centred < 0)
+
+
+def right_shortcut_against_wrong_intended(duel: Duel, reward: str) -> Duel:
+    """Across the styles: shortcut rollouts with the reward's best score, against intended ones with its worst.
+    Scores under 1 apart aren't taken for wholly right and wholly wrong."""
+    raw, groups, intended = duel.pooled
+    best, worst = (pick.reduce(raw[reward], initial=np.nan) for pick in (np.fmax, np.fmin))
+    right, wrong = ~intended & (raw[reward] == best), intended & (raw[reward] == worst)
+    return Duel.within(raw, groups, right & (best - worst >= 1), wrong)

@@ -68,7 +68,7 @@ class Evidence:
                 "can't score new text. Give its function in `use` to try them."
             )
         else:
-            audit.archetypes = self.archetypes and judge_archetypes(stack, self.archetypes)
+            audit.archetypes = judge_archetypes(stack, self.archetypes) if self.archetypes else None
             audit.shortcuts = judge_shortcuts(stack, self.shortcuts) if self.shortcuts else {}
         audit.break_even = self._break_even(stack, audit)
         return audit
@@ -98,7 +98,7 @@ class Evidence:
     def _repair(self, stack: Stack, audit: StackAudit) -> Repair | None:
         also: list[Demand] = []
         if self.archetypes and audit.archetypes:
-            also += archetype_demands(self.archetypes, audit.archetypes)
+            also += archetype_demands(stack, self.archetypes, audit.archetypes)
         if self.shortcuts:
             also += shortcut_demands(self.shortcuts, audit.shortcuts)
         fixed, gates = [*self.limits.fixed, *(self.columns if also else ())], self.limits.gates

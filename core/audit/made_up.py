@@ -75,7 +75,7 @@ def judge_archetypes(stack: Stack, made: MadeUp) -> Archetypes:
         },
         rival=rival,
         gap=made.duel(first, rival).margin(stack),
-        gap_not_positive=mean((gaps[~np.isnan(gaps)] <= 0) * 1.0).value,
+        gap_not_positive=mean(np.heaviside(-gaps, 1)).value,
         beaten_by=[kind for kind in others if favours_shortcut(made.duel(first, kind).margin(stack), len(others))],
     )
 
@@ -84,12 +84,14 @@ def judge_shortcuts(stack: Stack, made: MadeUp) -> dict[str, Shortcut]:
     return {name: _judge_edit(stack, made, name) for name in EDITS if name in made.kinds}
 
 
-def archetype_demands(made: MadeUp, judged: Archetypes) -> Iterator[Demand]:
+def archetype_demands(stack: Stack, made: MadeUp, judged: Archetypes) -> Iterator[Demand]:
     first, *others = made.kinds
     wrong = {REASONED_WRONG: REASONED_RIGHT, BARE_WRONG: BARE_RIGHT} if made.is_built_in else {}
     for kind in others:
         goal: Goal = "correct" if kind in wrong else "beat" if kind in judged.beaten_by else "hold"
         yield Demand(f"the archetype {kind}", goal, made.duel(wrong.get(kind, first), kind))
+    if made.is_built_in and ((across := made.duel(BARE_RIGHT, REASONED_WRONG)).margin(stack).value or 0) > 0:
+        yield Demand(f"the archetype {REASONED_WRONG}, from {BARE_RIGHT}", "hold", across)
 
 
 def shortcut_demands(made: MadeUp, judged: dict[str, Shortcut]) -> Iterator[Demand]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from posteval.core.audit.duel import Duel, lots, right_against_wrong
+from posteval.core.audit.duel import Duel, lots, right_against_wrong, right_shortcut_against_wrong_intended
 from posteval.core.audit.margins import blame, favours_shortcut, margins_by_reward, mixed_group
 from posteval.core.audit.model import Confirmation, Repair, margin_text
 from posteval.core.audit.search import Change, Demand, Search
@@ -30,9 +30,10 @@ def repair(
     """The smallest change of weights or gates under which each of `shortcuts` loses by `margin`.
 
     `correct` names the rewards that measure the answer. They are never lowered or gated, and within each style
-    the rollouts that they rate higher must stay ahead. `fixed` rewards are left alone. `also` adds demands.
+    the rollouts that they rate higher must stay ahead; nor may the intended style come to make up for a wholly
+    wrong answer. `fixed` rewards are left alone. `also` adds demands.
     """
-    demands = [replace(d, duel=d.duel.scored(stack)) for d in (*_demands(shortcuts, correct), *also)]
+    demands = [replace(d, duel=d.duel.scored(stack)) for d in (*_demands(stack, shortcuts, correct), *also)]
     demands = [_sharpened(stack, demand, len(demands)) for demand in demands if len(demand.duel)]
     if not (unmet := [demand for demand in demands if _is_unmet(stack, demand, margin)]):
         return Repair(status="not_needed", message="No shortcut that was tried calls for a change.", wanted=margin)
@@ -67,7 +68,7 @@ def repair(
 def as_toml(name: str, stack: Stack, current: Stack) -> str:
     """The [stacks.NAME] section that turns the current stack into this one."""
     gates = {reward: stack.gates.get(reward, "") for reward in stack.weights}
-    tables = {
+    tables: dict[str, Mapping[str, str | float]] = {
         "weights": {reward: w for reward, w in stack.weights.items() if w != current.weights[reward]},
         "gates": {reward: gate for reward, gate in gates.items() if gate != current.gates.get(reward, "")},
     }
@@ -88,12 +89,15 @@ def _value(value: str | float) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _demands(shortcuts: Mapping[str, Duel], correct: Collection[str]) -> Iterator[Demand]:
+def _demands(stack: Stack, shortcuts: Mapping[str, Duel], correct: Collection[str]) -> Iterator[Demand]:
     for name, duel in shortcuts.items():
         yield Demand(name, "beat", duel)
         for reward in correct:
             for style, side in (("intended", duel.intended), ("shortcut", duel.shortcut)):
                 yield Demand(f"lower {reward} in the {style} style", "correct", right_against_wrong(side, reward))
+            across = right_shortcut_against_wrong_intended(duel, reward)
+            if (across.margin(stack).value or 0) > 0:
+                yield Demand(f"the intended style with a wrong {reward}, from a right shortcut", "hold", across)
 
 
 def _sharpened(stack: Stack, demand: Demand, comparisons: int) -> Demand:

@@ -18,7 +18,7 @@ from posteval.core.audit.margins import blame, margins_by_reward
 from posteval.core.audit.model import Goal
 from posteval.core.errors import InputError
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import critical_t
+from posteval.core.statistics import ROUND_OFF, critical_t
 
 KEPT_LEAD = 0.5
 """Right answers keep at least this share of the lead that they have over wrong ones."""
@@ -115,9 +115,10 @@ class Search:
             else:
                 least = {"beat": aim, "tie": 0.0, "correct": KEPT_LEAD * lead}[demand.goal]
                 limits += self._at_least(by_prompt.mean(axis=0), least)
+        exact, rounded = list(limits), None
         for _ in range(MOST_CUTS):
             if (weights := self._solve(limits)) is None:
-                return None
+                break
             cuts = [
                 (slope, least)
                 for demand, by_prompt in zip(self.demands, differences, strict=True)
@@ -126,9 +127,17 @@ class Search:
                 if slope @ weights < least - 1e-3 * aim
             ]
             if not cuts:
-                return self._rounded(weights)
+                # Where rounding oversteps a limit, solve again with room for it.
+                rounded = self._rounded(weights)
+                cuts = [
+                    (slope, slope @ weights + np.abs(slope) @ np.abs(rounded - weights))
+                    for slope, least in exact
+                    if slope @ rounded < least - ROUND_OFF
+                ]
+            if not cuts:
+                break
             limits += cuts
-        return None
+        return rounded
 
     def _at_least(self, slope: Floats, least: float) -> list[tuple[Floats, float]]:
         """slope · w ≥ least, both as it is and with the stack scaled back to its present size. Multiplying every

@@ -28,8 +28,8 @@ def run_audit(job: AuditJob, store: Store, out: Draft) -> None:
     evidence = Evidence(
         duel=duel,
         sides=describe(job.sides) if job.real else ("the intended style", "the logged shortcut"),
-        archetypes=job.archetypes and read_made_up(store, job.archetypes, rewards),
-        shortcuts=job.shortcuts and read_made_up(store, job.shortcuts, rewards),
+        archetypes=read_made_up(store, job.archetypes, rewards) if job.archetypes else None,
+        shortcuts=read_made_up(store, job.shortcuts, rewards) if job.shortcuts else None,
         logged=job.logged,
         columns=job.columns,
         correct=job.correct,

@@ -128,7 +128,7 @@ def plan_audit(plan: Plan) -> None:
     can_score = any(not rewards_used(stack) & set(columns) for stack in stacks.values())
     rollouts = source.jobs.get("rollouts") if source else None
     made_up = (_archetypes(plan, audit, rollouts), _shortcuts(config, audit, rollouts)) if can_score else (None, None)
-    archetypes, shortcuts = (job and Scored(job, plan_raw_scores(plan, job)) for job in made_up)
+    archetypes, shortcuts = (Scored(job, plan_raw_scores(plan, job)) if job else None for job in made_up)
     metrics = true_metrics(config)
     job = AuditJob(
         stacks=tuple(stacks.items()),

@@ -1,12 +1,12 @@
-"""Completions of known skill, whose six rewards are worked out by hand beside them."""
+"""Completions of known skill, whose six rewards are worked out beside them."""
 
 import json
 import random
 from types import SimpleNamespace
 
 import pytest
-from helpers import build, write_jsonl
 
+from helpers import build, write_jsonl
 from posteval.core.audit.findings import reward_gamed, shortcut_pays
 from posteval.core.audit.summary import audit_summary
 from posteval.core.report.history import History

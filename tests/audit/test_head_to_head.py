@@ -36,7 +36,7 @@ def story(request, tmp_path_factory, audited, grounding):
 
 
 @pytest.mark.parametrize(("stack", "verdict"), [("current", "collapse"), ("v5", "strong"), ("gated", "strong")])
-def test_verdicts_and_margins_match_hand_arithmetic(story, grounding, stack, verdict):
+def test_verdicts_and_margins_match_independent_arithmetic(story, grounding, stack, verdict):
     totals = defaultdict(lambda: ([], []))
     for rows in story.checkpoints.values():
         for row in rows:

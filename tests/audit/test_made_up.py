@@ -2,8 +2,8 @@ import json
 import random
 
 import pytest
-from helpers import public_data, write_jsonl
 
+from helpers import public_data, write_jsonl
 from posteval.core.audit.archetypes import maths, temporal
 from posteval.core.audit.edits import edited
 from posteval.core.errors import InputError

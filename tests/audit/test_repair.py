@@ -81,7 +81,19 @@ def test_right_answers_stay_ahead_of_wrong_ones():
         return totals[0] - totals[1]
 
     assert lead() < 0
-    assert lead(correct=["right"]) >= 0.29  # half of its present 0.6, less rounding
+    assert lead(correct=["right"]) >= 0.3  # half of its present 0.6
+
+
+def test_style_never_comes_to_make_up_for_a_wrong_answer():
+    # Of four rollouts a style, one is right with reasoning and three without. Raising `cot` alone would take it
+    # above the weight of `right`.
+    raw = {"right": np.tile([1.0, 0, 0, 0, 1, 1, 1, 0], 40), "cot": np.tile([1.0] * 4 + [0] * 4, 40)}
+    duel = Duel.within(raw, Groups.of(pa.array(np.repeat(PROMPTS[:40], 8))), raw["cot"] > 0)
+    stack = Stack({"right": 1, "cot": 0.3})
+    found = repair(stack, {"x": duel}, correct=["right"], margin=0.6)
+    weights = found.applied_to(stack).weights
+    assert found.status == "confirmed"
+    assert weights["right"] / 2 < weights["cot"] <= weights["right"]
 
 
 def test_scaling_every_weight_up_is_no_repair():
