@@ -1,0 +1,41 @@
+"""The numbers that the page's script draws its charts from, as compact columns."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from posteval.core.report.glossary import term
+from posteval.core.report.overview import Json, Overview
+from posteval.core.report.words import units_of
+
+BOUNDS = ("value", "low", "high")
+
+
+def chart_data(overview: Overview) -> Json:
+    entries, keep = overview.entries, overview.summary["recommended"] or {}
+    steps = [entry["step"] for entry in entries]
+    by_step = None not in steps and all(before < after for before, after in pairwise(steps))
+    return {
+        "names": [entry["name"] for entry in entries],
+        "steps": steps if by_step else None,
+        "broken": {place: e["status"] for place, e in enumerate(entries) if e["status"] in ("failed", "incomplete")},
+        "baseline": overview.places.get(overview.summary["baseline"]),
+        "keep": overview.places.get(keep.get("name", "")),
+        "series": {metric: _series(overview, metric) for metric in overview.readings},
+    }
+
+
+def _series(overview: Overview, metric: str) -> Json:
+    """A column that would be all null is left out."""
+    readings, window = overview.readings[metric], overview.window_of(metric)
+    columns = {"value": _rounded(numbers["value"] for numbers in readings.values())}
+    if window == 1:  # one noisy checkpoint against another says nothing
+        deltas = [numbers["delta"] or {} for numbers in readings.values()]
+        columns |= {bound: _rounded(numbers[bound] for numbers in readings.values()) for bound in BOUNDS[1:]}
+        columns |= {f"delta_{bound}": _rounded(delta.get(bound) for delta in deltas) for bound in BOUNDS}
+    columns["n"] = [numbers["n"] for numbers in readings.values()]
+    known = {name: column for name, column in columns.items() if column.count(None) < len(column)}
+    return known | {"at": list(readings), "window": window, "unit": term(metric).unit, "units": units_of(metric)}
+
+
+def _rounded(values: Iterable[float | None]) -> list[float | None]:
+    return [value and float(f"{value:.5g}") for value in values]

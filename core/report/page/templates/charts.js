@@ -1,0 +1,173 @@
+"use strict";
+{
+  // Okabe and Ito's colours. Each line of a chart has its own marker too, so colour is never the only cue.
+  const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c"];
+  const MARKERS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "star"];
+  const MOST_MARKED = 40;
+  const MOST_BANDS = 3;
+
+  const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+  // Plotly reads a few tags in any label, links among them.
+  const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  const short = (text, most) =>
+    plain(text.length > most ? `${text.slice(0, most / 2 - 1)}…${text.slice(-most / 2)}` : text);
+  const xOf = (place) => (DATA.steps ? DATA.steps[place] : place);
+  const known = (value) => value !== null && value !== undefined;
+
+  function interval(series, prefix, i) {
+    const [value, low, high] = ["value", "low", "high"].map((bound) => series[prefix + bound]?.[i]);
+    const signed = prefix !== "";
+    return number(value, signed) + (known(low) ? ` [${number(low, signed)}, ${number(high, signed)}]` : "");
+  }
+
+  function tooltip(series, label, i) {
+    const lines = [`<b>${plain(DATA.names[series.at[i]])}</b>`, (label ? `${label}: ` : "") + interval(series, "", i)];
+    if (known(series.delta_value?.[i])) lines.push(`${interval(series, "delta_", i)} from the baseline`);
+    if (known(series.n?.[i])) lines.push(`${series.units}: ${series.n[i].toLocaleString("en-US")}`);
+    return lines.join("<br>");
+  }
+
+  /** Centred, and over the first or last `window` values at either end, so that the ends are no noisier. */
+  function movingMean(values, window) {
+    const sums = [0];
+    for (const value of values) sums.push(sums.at(-1) + value);
+    return values.map((_, i) => {
+      const start = Math.min(Math.max(0, i - Math.floor(window / 2)), values.length - window);
+      return (sums[start + window] - sums[start]) / window;
+    });
+  }
+
+  function traces(spec, metric, index) {
+    const series = DATA.series[metric];
+    const color = COLOURS[index % COLOURS.length];
+    const name = spec.metrics.length > 1 ? short(spec.labels[index], 32) : "";
+    const column = (bound) =>
+      series.at.map((place, i) => {
+        if (spec.change && place === DATA.baseline) return 0;
+        return series[(spec.change ? "delta_" : "") + bound]?.[i] ?? null;
+      });
+    const [y, low, high] = ["value", "low", "high"].map(column);
+    const x = series.at.map(xOf);
+    const shared = { x, name, legendgroup: metric, showlegend: false, hoverinfo: "text" };
+    const text = series.at.map((_, i) => tooltip(series, name, i));
+    const line = { ...shared, mode: "lines", line: { color, width: 2 }, showlegend: name !== "" };
+    if (series.window > 1) {
+      const smooth = movingMean(y, series.window);
+      const means = smooth.map((mean, i) => `${text[i]}<br>mean of ${series.window} around it: ${number(mean)}`);
+      const dots = { ...shared, y, hovertext: means, mode: "markers", marker: { color, size: 3.5, opacity: 0.3 } };
+      return [...(spec.spark ? [] : [dots]), { ...line, y: smooth, hovertext: means }];
+    }
+    const marker = { color, size: spec.spark ? 4 : 6, symbol: MARKERS[index % MARKERS.length] };
+    const drawn = [{ ...line, y, hovertext: text, marker, mode: x.length > MOST_MARKED ? "lines" : "lines+markers" }];
+    const bounded = x.map((_, i) => i).filter((i) => known(low[i]));
+    if (bounded.length === 1) {
+      const reach = (ends) => ends.map((end, i) => (known(end) ? Math.abs(end - y[i]) : null));
+      drawn[0].error_y = { array: reach(high), arrayminus: reach(low), color, thickness: 1 };
+    } else if (bounded.length && spec.metrics.length <= MOST_BANDS) {
+      const back = bounded.toReversed();
+      const outline = { x: [...bounded, ...back].map((i) => x[i]), y: [...bounded.map((i) => high[i]), ...back.map((i) => low[i])] };
+      drawn.unshift({ ...shared, ...outline, mode: "none", fill: "toself", fillcolor: `${color}26`, hoverinfo: "skip" });
+    }
+    return drawn;
+  }
+
+  /** Ticks that name checkpoints, for an axis that counts them. */
+  function namedTicks(places, most, positionOf) {
+    const every = Math.ceil(places.length / most);
+    const shown = places.filter((_, i) => i % every === 0);
+    return { tickvals: shown.map(positionOf), ticktext: shown.map((place) => short(DATA.names[place], 16)) };
+  }
+
+  function layout(spec) {
+    const axis = { gridcolor: theme("grid"), linecolor: theme("line"), automargin: true, visible: !spec.spark };
+    return {
+      font: { family: theme("sans"), size: 11, color: theme("muted") },
+      paper_bgcolor: "transparent",
+      plot_bgcolor: "transparent",
+      margin: spec.spark ? { l: 0, r: 0, t: 2, b: 2 } : { l: 56, r: 12, t: 18, b: 40 },
+      xaxis: { ...axis, showgrid: false, zeroline: false, showline: true, fixedrange: DATA.names.length <= MOST_MARKED },
+      yaxis: { ...axis, zerolinecolor: theme("muted"), fixedrange: true },
+      hovermode: "closest",
+      hoverdistance: 60,
+      hoverlabel: { bgcolor: theme("card"), font: { family: theme("sans"), color: theme("ink"), size: 12 }, align: "left" },
+      legend: { orientation: "h", x: 0, y: 1.06, yanchor: "bottom", itemwidth: 30 },
+    };
+  }
+
+  /** The checkpoint to keep, and those that failed or are incomplete. */
+  function marks(spec) {
+    const rule = (place, color) => ({
+      type: "line", layer: "below", yref: "paper", x0: xOf(place), x1: xOf(place), y0: 0, y1: 1,
+      line: { color, width: 1, dash: "dot" },
+    });
+    const label = (place, text, color) => ({
+      x: xOf(place), y: 1, yref: "paper", yanchor: "bottom", showarrow: false, text, font: { color, size: 10 },
+      hovertext: `${plain(DATA.names[place])}: ${DATA.broken[place] ?? "the one to keep"}`,
+    });
+    const marked = Object.keys(DATA.broken).slice(-MOST_MARKED).map((place) => [Number(place), "✕", theme("bad")]);
+    if (known(DATA.keep) && !(DATA.keep in DATA.broken)) marked.push([DATA.keep, "keep", theme("muted")]);
+    return {
+      shapes: marked.map(([place, , color]) => rule(place, color)),
+      annotations: spec.spark ? [] : marked.map((mark) => label(...mark)),
+    };
+  }
+
+  function lines(spec) {
+    const data = spec.metrics.flatMap((metric, index) => traces(spec, metric, index));
+    const frame = { ...layout(spec), ...marks(spec) };
+    const unit = DATA.series[spec.metrics[0]].unit;
+    const places = DATA.names.map((_, place) => place);
+    const [first, last] = [xOf(0), xOf(places.at(-1))];
+    const room = (last - first) * 0.04 || 1;
+    Object.assign(frame.xaxis, DATA.steps ? {} : namedTicks(places, 6, xOf));
+    Object.assign(frame.xaxis, { range: [first - room, last + room], title: { text: DATA.steps ? "step" : "checkpoint", standoff: 6 } });
+    frame.yaxis.title = { text: spec.change ? `change, ${unit}` : unit, standoff: 8 };
+    const values = data.flatMap((trace) => trace.y).filter(known);
+    if (values.every((value) => value === values[0]) && values[0] >= 0 && values[0] <= 1) frame.yaxis.range = [-0.05, 1.05];
+    return [data, frame];
+  }
+
+  /** A row per tensor in the graph's order, and a column per checkpoint. */
+  function map(spec, node) {
+    const metrics = Object.keys(DATA.series).filter((metric) => metric.startsWith(spec.map));
+    const tensors = metrics.map((metric) => metric.slice(spec.map.length));
+    const places = [...new Set(metrics.flatMap((metric) => DATA.series[metric].at))].sort((a, b) => a - b);
+    const z = metrics.map((metric) => {
+      const { at, value } = DATA.series[metric];
+      const byPlace = new Map(at.map((place, i) => [place, spec.invert ? 1 - value[i] : value[i]]));
+      return places.map((place) => byPlace.get(place) ?? null);
+    });
+    const measure = spec.invert ? "1 − CKA" : "relative change";
+    const hovertext = z.map((row, r) =>
+      row.map((value, c) => `<b>${plain(DATA.names[places[c]])}</b><br>${plain(tensors[r])}<br>${measure}: ${number(value)}`),
+    );
+    const colorbar = { thickness: 10, outlinewidth: 0, title: { text: measure, side: "right" } };
+    const highest = z.flat().reduce((a, b) => Math.max(a, b), 0) || 1;
+    const frame = layout(spec);
+    const gap = (count) => (count > MOST_MARKED ? 0 : 2);
+    const ticks = namedTicks(places, 8, (place) => places.indexOf(place));
+    if (DATA.steps) ticks.ticktext = ticks.tickvals.map((column) => String(DATA.steps[places[column]]));
+    Object.assign(frame.xaxis, ticks, { showline: false, title: { text: DATA.steps ? "step" : "checkpoint", standoff: 6 } });
+    const rows = tensors.map((_, row) => row).filter((row) => row % Math.ceil(tensors.length / 48) === 0);
+    const longest = node.clientWidth < 500 ? 18 : 30;
+    Object.assign(frame.yaxis, { tickvals: rows, ticktext: rows.map((row) => short(tensors[row], longest)) });
+    Object.assign(frame.yaxis, { autorange: "reversed", showgrid: false, zeroline: false, title: { text: "tensor" } });
+    node.style.height = `${Math.min(860, Math.max(220, 80 + 24 * tensors.length))}px`;
+    const trace = { type: "heatmap", z, hovertext, hoverinfo: "text", colorscale: "Cividis", zmin: 0, zmax: highest, colorbar };
+    return [[{ ...trace, xgap: gap(places.length), ygap: gap(tensors.length) }], frame];
+  }
+
+  // A run has a hundred charts, most of them folded away, so each is drawn when it first comes near the screen.
+  const watcher = new IntersectionObserver(
+    (entries) => {
+      for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+        watcher.unobserve(target);
+        const spec = JSON.parse(target.dataset.plot);
+        const [data, frame] = spec.map ? map(spec, target) : lines(spec);
+        Plotly.newPlot(target, data, frame, { displayModeBar: false, responsive: true });
+      }
+    },
+    { rootMargin: "400px" },
+  );
+  document.querySelectorAll(".plot").forEach((node) => watcher.observe(node));
+}

@@ -1,0 +1,29 @@
+"use strict";
+{
+  /** Go to a link's evidence: a comparison of prompts, a metric's leading chart, or else its row, unfolded. */
+  function follow(hash) {
+    let id = hash.slice(1);
+    const view = id.match(/^prompts-(\d+)$/);
+    if (view) {
+      showPrompts?.(Number(view[1]));
+      id = "prompts";
+    }
+    const chart = [...document.querySelectorAll("figure")].find((figure) => figure.dataset.metric === id);
+    const target = chart ?? document.getElementById(id);
+    if (!target) return;
+    for (let node = target; node; node = node.parentElement) if (node.tagName === "DETAILS") node.open = true;
+    document.querySelector(".sought")?.classList.remove("sought");
+    if (id.startsWith("metric-")) target.classList.add("sought");
+    target.scrollIntoView({ block: id.startsWith("metric-") ? "center" : "start" });
+  }
+
+  document.addEventListener("click", (event) => {
+    const hash = event.target.closest?.("a[href^='#']")?.getAttribute("href");
+    if (!hash) return;
+    event.preventDefault();
+    if (location.hash !== hash) history.pushState(null, "", hash);
+    follow(hash);
+  });
+  addEventListener("hashchange", () => follow(location.hash));
+  addEventListener("load", () => follow(location.hash));
+}
