@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from posteval.core.config.built_in import ExactMatch, Length, NoOptions, Pattern, Tolerance
 from posteval.core.errors import InputError
-from posteval.core.rewards.completions import split_completions
+from posteval.core.rewards.completions import Completions
 from posteval.core.rewards.numeric import final_number, last_box, last_numbers, same_number
 from posteval.core.rollouts.table import values
 
@@ -42,8 +42,8 @@ def exact_match(rows: pa.Table, options: ExactMatch) -> Columns:
     def said(text: str, block: str | None) -> str:
         return next(a for a in (block, last_box(text), text.rpartition("</think>")[2]) if a is not None)
 
-    parts = split_completions(rows["completion"])
-    answers = map(normal, map(said, parts["text"], parts["answer"]))
+    parts = Completions(rows["completion"])
+    answers = map(normal, map(said, parts.text, parts.answer))
     return {
         "score": [
             None if truth is None else answer in map(normal, truth if isinstance(truth, list) else [truth])
@@ -54,7 +54,7 @@ def exact_match(rows: pa.Table, options: ExactMatch) -> Columns:
 
 def regex(rows: pa.Table, options: Pattern) -> Columns:
     try:
-        found = split_completions(rows["completion"])[options.part].str.contains(options.pattern)
+        found = getattr(Completions(rows["completion"]), options.part).str.contains(options.pattern)
     except pl.exceptions.ComputeError as error:
         reason = next((line for line in str(error).splitlines() if line.startswith("error:")), "it is too large")
         raise InputError(
@@ -66,9 +66,9 @@ def regex(rows: pa.Table, options: Pattern) -> Columns:
 
 def think_answer_format(rows: pa.Table, options: NoOptions) -> Columns:
     """Reasoning, then an answer block with something in it."""
-    parts = split_completions(rows["completion"])
-    answered = parts["answer"].fill_null("").str.strip_chars() != ""
-    return {"score": (parts["reasoning"].is_not_null() & answered).to_arrow()}
+    parts = Completions(rows["completion"])
+    answered = parts.answer.fill_null("").str.strip_chars() != ""
+    return {"score": (parts.reasoning.is_not_null() & answered).to_arrow()}
 
 
 def length(rows: pa.Table, options: Length) -> Columns:

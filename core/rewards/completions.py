@@ -2,17 +2,15 @@
 
 The answer is the last `<answer>…</answer>` block. The reasoning is what stands before a `</think>` that comes
 before that block, from `<think>` on, or from the start where the chat template supplied that tag.
-Polars' patterns never backtrack, so no completion, however degenerate, takes more than linear time.
 """
 
-from collections.abc import Sequence
+from functools import cached_property
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from posteval.core.arrays import Column
-
-Texts = Sequence[str | None] | Column | pl.Series
+from posteval.core.rewards.spans import Spans, Texts
 
 FEATURES = pa.schema(
     [
@@ -24,47 +22,44 @@ FEATURES = pa.schema(
 )
 
 
-def as_series(texts: Texts) -> pl.Series:
-    return pl.Series("text", texts).cast(pl.String)
+class Completions:
+    def __init__(self, texts: Texts) -> None:
+        self.whole = Spans.of(texts)
+        closed = self.whole.before_last("</answer>")
+        inside = closed.after_last("<answer>")
+        self.answer_spans = inside.before_first("</answer>").otherwise(inside)
+        thought = closed.before_last("<answer>").otherwise(self.whole).before_last("</think>")
+        self.reasoning_spans = thought.after_last("<think>").otherwise(thought)
+
+    @cached_property
+    def text(self) -> pl.Series:
+        return self.whole.texts()
+
+    @cached_property
+    def answer(self) -> pl.Series:
+        """Null where there is no block."""
+        return self.answer_spans.texts()
+
+    @cached_property
+    def reasoning(self) -> pl.Series:
+        """Without the space around it; null where there is none, or it is blank."""
+        stripped = self.reasoning_spans.texts().str.strip_chars()
+        return stripped.set(stripped == "", None)
+
+    def features(self) -> pa.Table:
+        """Plain features, which need no ground truth."""
+        answers = self.whole.count("</answer>")
+        if not answers.all():
+            answers = np.where(answers, answers, self.text.str.count_matches("\\boxed", literal=True).to_numpy())
+        columns = (self.text.str.len_chars(), self.reasoning.str.len_chars().fill_null(0), self.reasoning.is_not_null())
+        return pa.table([*(column.to_arrow() for column in columns), answers], FEATURES.names).cast(FEATURES)
 
 
-def split_completions(completions: Texts) -> pl.DataFrame:
-    """Columns `text`, `reasoning` and `answer`. A part that is absent is null, and so is blank reasoning."""
-    text = as_series(completions).fill_null("")
-    closed = _before_last(text, "</answer>")
-    before = _before_last(closed, "<answer>")
-    inside = closed.str.split("<answer>").list.last().str.split("</answer>").list.first()
-    thought = _before_last(before.fill_null(text), "</think>")
-    return pl.DataFrame({"text": text, "before": before, "inside": inside, "thought": thought}).select(
-        "text",
-        reasoning=_unless_blank(pl.col("thought").str.split("<think>").list.last().str.strip_chars()),
-        answer=pl.when(pl.col("before").is_not_null()).then("inside"),
-    )
+def split_completions(texts: Texts) -> pl.DataFrame:
+    """Columns `text`, `reasoning` and `answer`."""
+    parts = Completions(texts)
+    return pl.DataFrame({"text": parts.text, "reasoning": parts.reasoning, "answer": parts.answer})
 
 
-def text_features(parts: pl.DataFrame) -> pa.Table:
-    """Plain features of each split completion, which need no ground truth."""
-    text = pl.col("text")
-    blocks, boxes = (text.str.count_matches(tag, literal=True) for tag in ("</answer>", "\\boxed"))
-    features = parts.select(
-        length=text.str.len_chars(),
-        reasoning_length=pl.col("reasoning").str.len_chars().fill_null(0),
-        has_reasoning=pl.col("reasoning").is_not_null(),
-        answers=pl.when(blocks > 0).then(blocks).otherwise(boxes),
-    )
-    return features.to_arrow().cast(FEATURES)
-
-
-def _before_last(text: pl.Series, tag: str) -> pl.Series:
-    """What comes before the tag's last occurrence; null where it has none."""
-    pieces = text.str.split(tag)
-    count = pieces.list.len()
-    before = pieces.list.first().zip_with(count > 1, pl.Series([None], dtype=pl.String))
-    if (repeated := (count > 2).arg_true()).len():
-        several = pieces.gather(repeated)
-        before = before.scatter(repeated, several.list.head(several.list.len() - 1).list.join(tag))
-    return before
-
-
-def _unless_blank(text: pl.Expr) -> pl.Expr:
-    return pl.when(text != "").then(text)
+def text_features(texts: Texts) -> pa.Table:
+    return Completions(texts).features()

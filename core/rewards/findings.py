@@ -70,8 +70,8 @@ def gains_from_format(history: History) -> Iterator[Finding]:
             whole = gain.difference.value or 0
             if view.value is not None and view.high is not None and view.value < whole / 4 and view.high < whole:
                 message = (
-                    f"The gain in {gain.metric} at {gain.at.name}, {interval(gain.difference, signed=True)}, comes from "
-                    f"format alone: {without_format} it is {interval(view, signed=True)}."
+                    f"The gain in {gain.metric} at {gain.at.name}, {interval(gain.difference, signed=True)}, comes "
+                    f"from format alone: {without_format} it is {interval(view, signed=True)}."
                 )
                 yield Finding(code="format_gain", checkpoint=gain.began.name, message=message, metric=gain.metric)
                 break

@@ -13,12 +13,14 @@ MAX_BOX = 2_000
 # Thousands are set apart by ",", "{,}", ",\!", "\," or a narrow space, and come in threes.
 _GAP = r"(?:,\\!|\{,\}|\\,|[,\u202f\u2009])"
 _PLAIN = rf"(?:[0-9]{{1,3}}(?:{_GAP}[0-9]{{3}}(?![0-9]))++|[0-9]++)(?:\.[0-9]++)?|(?<![\w.])\.[0-9]++"
+_SIGN = r"(?<![\w)}%])[-−](?:\\?[$€£])?"  # after a digit or a bracket, a dash is a range or a subtraction
+_FRACTION = rf"\\[dt]?frac(?:\{{(?P<above>-?(?:{_PLAIN}))\}}\{{(?P<below>{_PLAIN})\}}|(?P<pair>[0-9]{{2}}))"
 _NUMBER = re.compile(
-    # After a digit or a bracket a dash is a range or a subtraction, not a sign.
-    r"(?P<sign>(?<![\w)}%])[-−](?:\\?[$€£])?)?"
-    rf"(?:(?:(?P<whole>[0-9]++) ?)?\\[dt]?frac(?:\{{(?P<above>-?(?:{_PLAIN}))\}}\{{(?P<below>{_PLAIN})\}}|(?P<pair>[0-9]{{2}}))"
+    rf"(?P<sign>{_SIGN})?(?:(?:(?P<whole>[0-9]++) ?)?{_FRACTION}"
     rf"|(?P<plain>{_PLAIN})(?:[eE](?P<exponent>[-+]?[0-9]{{1,3}})(?![0-9])|/(?P<under>{_PLAIN}))?)"
 )
+_UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?[23]\}?|\^\{?\\circ\}?")  # the 2 of cm^2 is no answer
+_SYMBOLIC = re.compile(r"\^|\\(?:sqrt|pi|log|ln|sin|cos|tan)(?![a-z])")
 _GAPS = re.compile(_GAP)
 _BRACE = re.compile(r"\\[{}]|[{}]")
 
@@ -31,11 +33,11 @@ class Final(NamedTuple):
 def final_number(text: str) -> Final:
     """The number in the last \\boxed{}, else in the last answer block, else the last number of all."""
     if (box := last_box(text)) is not None:
-        return Final(last_numbers(box, 1)[0], "boxed")
+        return Final(_marked_number(box), "boxed")
     before, closed, _ = text.rpartition("</answer>")
     _, opened, block = before.rpartition("<answer>")
     if opened and closed:
-        return Final(last_numbers(block, 1)[0], "answer_block")
+        return Final(_marked_number(block), "answer_block")
     number = last_numbers(text, 1)[0]
     return Final(number, "none" if number is None else "last_number")
 
@@ -71,6 +73,12 @@ def same_number(said: Fraction | None, truth: Fraction, tolerance: float = 0.0) 
         return False
     round_off = 0 if said.denominator == truth.denominator == 1 else abs(truth) / 10**9
     return abs(said - truth) <= max(Fraction(str(tolerance)), round_off)
+
+
+def _marked_number(answer: str) -> Fraction | None:
+    """An expression such as 2\\sqrt{3} is no number: taken for its last digit, it would equal 5\\sqrt{3}."""
+    answer = _UNIT_POWER.sub("", answer)
+    return None if _SYMBOLIC.search(answer.rpartition("=")[2]) else last_numbers(answer, 1)[0]
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

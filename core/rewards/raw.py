@@ -15,7 +15,7 @@ from posteval.core.errors import BadRowError, InputError
 from posteval.core.rewards import temporal
 from posteval.core.rewards.built_in import NEED_TRUTH, SCORERS
 from posteval.core.rewards.calling import Call, Outcome, Rows, part
-from posteval.core.rewards.completions import split_completions, text_features
+from posteval.core.rewards.completions import Completions
 from posteval.core.rewards.workers import worker_for
 from posteval.core.rollouts.columns import field_numbers, input_columns
 from posteval.core.rollouts.table import ROLLOUTS, batches, values, where
@@ -36,9 +36,9 @@ def read_text(rollouts: Artifact, anchors: Sequence[str] | None, threads: int, o
     """Split each completion once, for its features and, given anchors, for all six temporal rewards."""
 
     def read(rows: pa.Table) -> tuple[pa.Table, pa.Table | None]:
-        parts = split_completions(rows["completion"])
+        parts = Completions(rows["completion"])
         if anchors is None:
-            return text_features(parts), None
+            return parts.features(), None
         try:
             truth = temporal.read_truths(rows["ground_truth"].cast(pa.large_string()))
         except BadRowError as error:
@@ -46,7 +46,7 @@ def read_text(rollouts: Artifact, anchors: Sequence[str] | None, threads: int, o
         said = temporal.read_grounding(parts, anchors)
         scores = {name: nullable(scores) for name, scores in temporal.score(said, truth).items()}
         dropped = {"dropped": said.answer.dropped + said.timesteps.dropped, "dropped_truths": truth.dropped}
-        return text_features(parts), pa.table(scores | dropped)
+        return parts.features(), pa.table(scores | dropped)
 
     if anchors is not None:
         require_truth(rollouts, "temporal.iou")
@@ -118,7 +118,8 @@ def require_truth(rollouts: Artifact, use: str) -> None:
     if use.startswith(NEED_TRUTH) and "ground_truth" not in rollouts.facts.get("fields", ["ground_truth"]):
         raise InputError(
             f"{use} needs a ground truth, and {next(iter(rollouts.facts['shards']))} has none that posteval knows. "
-            f"Name it in `shards.fields.ground_truth`, or `join` it. The fields are {', '.join(input_columns(rollouts))}."
+            f"Name it in `shards.fields.ground_truth`, or `join` it. "
+            f"The fields are {', '.join(input_columns(rollouts))}."
         )
 
 

@@ -10,7 +10,7 @@ from posteval.core.arrays import Flags, Floats, Groups, floats, nullable
 from posteval.core.errors import InputError
 from posteval.core.rewards.advantages import advantages, dead_groups, phantom_groups, variance_shares
 from posteval.core.rewards.stack import Stack
-from posteval.core.rollouts.columns import field_values
+from posteval.core.rollouts.columns import field_numbers, field_values, input_columns
 from posteval.core.rollouts.table import ROLLOUTS
 from posteval.core.statistics import pass_at_k
 from posteval.core.store import Artifact, Draft
@@ -59,6 +59,12 @@ def write_scores(
     columns = raw | {"total": total, "advantage": advantages(stack, raw, groups)}
     identity = {"sample_id": rows["sample_id"], "rollout": rows["rollout"]}
     out.write_table(SCORES, pa.table(identity | {name: nullable(values) for name, values in columns.items()}))
+    if rollouts.facts.get("format") == "trl" and "advantage" in input_columns(rollouts):
+        logged = np.nan_to_num(field_numbers(rollouts, "advantage"))
+        if not np.allclose(columns["advantage"], logged, atol=2e-3):
+            out.notes.append(
+                "These advantages differ from the logged ones: TRL had other weights or another estimator."
+            )
     out.facts.update(
         group_size=group_size,
         unscored_rows=int(np.isnan(total).sum()),

@@ -12,11 +12,12 @@ import polars as pl
 import pyarrow as pa
 from pydantic_core import to_json
 
-from posteval.core.arrays import Column, Flags, Floats, ratio
+from posteval.core.arrays import Column, Flags, Floats, Groups, ratio
 from posteval.core.config.built_in import Anchors
 from posteval.core.errors import BadRowError
-from posteval.core.rewards.completions import Texts, as_series, split_completions
-from posteval.core.rewards.intervals import INTERVAL, Intervals, flatten, matched_iou, read_intervals, union_iou
+from posteval.core.rewards.completions import Completions
+from posteval.core.rewards.intervals import INTERVAL, Intervals, matched_iou, read_intervals, union_iou
+from posteval.core.rewards.spans import Texts
 
 ANCHORS = Anchors().anchors
 MAX_INTERVALS = 2_000
@@ -47,7 +48,7 @@ def temporal_rewards(
     A truth is a list of [start, end], one bare pair, or None for "nothing there". A row with more than
     MAX_INTERVALS intervals in its answer or its reasoning is not scored: it gets NaN.
     """
-    return score(read_grounding(split_completions(completions), anchors), read_truths(truths))
+    return score(read_grounding(Completions(completions), anchors), read_truths(truths))
 
 
 def score(said: Grounding, truth: Intervals) -> dict[str, Floats]:
@@ -66,36 +67,31 @@ def score(said: Grounding, truth: Intervals) -> dict[str, Floats]:
     return {name: np.where(too_many, np.nan, values) for name, values in rewards.items()}
 
 
-def read_grounding(parts: pl.DataFrame, anchors: Sequence[str] = ANCHORS) -> Grounding:
-    text, block = parts["text"], parts["answer"]
-    answer = block.fill_null(text.zip_with(text.str.contains(_BARE_LIST), pl.Series([None], dtype=pl.String)))
-    after_tag = parts["reasoning"].fill_null("").str.split("<timestep>").list.slice(1)
-    owners = np.repeat(np.arange(len(parts)), after_tag.list.len().to_numpy())
-    tagged = flatten(after_tag).str.splitn("</timestep>", 2).struct.rename_fields(["time", "rest"]).struct.unnest()
-    steps = tagged.select(
-        time=pl.when(pl.col("rest").is_not_null()).then("time"),
-        anchored=pl.all_horizontal(
-            pl.col("rest").is_not_null(), *(pl.col("rest").str.contains(a, literal=True) for a in anchors)
-        ),
-    )
+def read_grounding(said: Completions, anchors: Sequence[str] = ANCHORS) -> Grounding:
+    answer, rows = said.answer, len(said.answer)
+    if answer.has_nulls():
+        answer = answer.fill_null(said.text.set(~said.text.str.contains(_BARE_LIST), None))
+    steps, owners = said.reasoning_spans.after_each("<timestep>")
+    notes = steps.after_first("</timestep>").texts()
+    anchored = notes.is_not_null().to_numpy(writable=True)
+    for anchor in anchors:
+        anchored &= notes.str.contains(anchor, literal=True).fill_null(False).to_numpy()
     return Grounding(
         answer=read_intervals(answer),
-        timesteps=read_intervals(steps["time"], owners, len(parts)),
+        timesteps=read_intervals(steps.before_first("</timestep>").texts(), owners, rows),
         answered=answer.is_not_null().to_numpy(),
-        has_block=block.is_not_null().to_numpy(),
-        has_reasoning=parts["reasoning"].is_not_null().to_numpy(),
-        anchored=np.bincount(owners[~steps["anchored"].to_numpy()], minlength=len(parts)) == 0,
+        has_block=said.answer_spans.present,
+        has_reasoning=said.reasoning.is_not_null().to_numpy(),
+        anchored=np.bincount(owners[~anchored], minlength=rows) == 0,
     )
 
 
 def read_truths(truths: Sequence[Any] | Column) -> Intervals:
     """Ground truths, given as values or as their JSON. One that is anything but intervals is refused."""
-    if not isinstance(truths, pa.Array | pa.ChunkedArray):
-        truths = [to_json(truth, fallback=lambda array: array.tolist()).decode() for truth in truths]
-    # A prompt's rollouts share one truth, so each is read once.
-    encoded = as_series(truths).fill_null("").to_arrow(compat_level=pl.CompatLevel.oldest()).dictionary_encode()
-    which = encoded.indices.to_numpy().astype(np.int64)
-    written = as_series(encoded.dictionary)
+    if not isinstance(truths, Column):
+        truths = pa.array([to_json(truth, fallback=lambda array: array.tolist()) for truth in truths], pa.string())
+    distinct = Groups.of(truths.fill_null(""))  # a prompt's rollouts share one truth, so each is read once
+    which, written = distinct.index, pl.Series(distinct.names)
     texts = written.str.replace_all(r"""\\[nt]|["'\\]""", "")
     intervals = read_intervals(texts)
     stray_number = texts.str.replace_all(INTERVAL, "").str.contains("[0-9]").to_numpy()

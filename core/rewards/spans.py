@@ -1,0 +1,109 @@
+"""Stretches of a column of text, cut at tags, for all rows at once and without copying.
+
+Arrow keeps a column's text end to end in one buffer. One pass finds every "<" in it; after that, where a tag
+stands in each row is a binary search.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from posteval.core.arrays import Column, Flags, Ints, flat
+
+Texts = Sequence[str | None] | Column | pl.Series
+
+_FAR = np.iinfo(np.int64).max // 2
+
+
+class _Buffer:
+    def __init__(self, data: pa.Buffer) -> None:
+        self.data = data
+        self.bytes = np.frombuffer(data, np.uint8)
+        self.opens = np.flatnonzero(self.bytes == ord("<"))
+        self.found: dict[str, Ints] = {}
+
+    def find(self, tag: str) -> Ints:
+        """Where the tag starts, between two sentinels that are in no row."""
+        if tag not in self.found:
+            starts = self.opens[: np.searchsorted(self.opens, len(self.bytes) - len(tag), side="right")]
+            for offset, byte in enumerate(tag.encode()[1:], 1):
+                starts = starts[self.bytes[starts + offset] == byte]
+            self.found[tag] = np.concatenate([[-_FAR], starts, [_FAR]])
+        return self.found[tag]
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A stretch of bytes per row, in order and apart. Where a tag is missing, the stretch is not `present`."""
+
+    buffer: _Buffer
+    starts: Ints
+    ends: Ints
+    present: Flags
+
+    @classmethod
+    def of(cls, texts: Texts) -> Self:
+        if isinstance(texts, pl.Series):
+            texts = texts.to_arrow()
+        array = flat(texts).cast(pa.large_string()) if isinstance(texts, Column) else pa.array(texts, pa.large_string())
+        array = array.fill_null("") if array.null_count else array
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+        return cls(_Buffer(data), bounds[:-1], bounds[1:], np.ones(len(array), bool))
+
+    def before_first(self, tag: str) -> Self:
+        return self._cut(tag, self._first(tag), keep_before=True)
+
+    def after_first(self, tag: str) -> Self:
+        return self._cut(tag, self._first(tag), keep_before=False)
+
+    def before_last(self, tag: str) -> Self:
+        return self._cut(tag, self._last(tag), keep_before=True)
+
+    def after_last(self, tag: str) -> Self:
+        return self._cut(tag, self._last(tag), keep_before=False)
+
+    def otherwise(self, other: Self) -> Self:
+        starts, ends = (np.where(self.present, a, b) for a, b in ((self.starts, other.starts), (self.ends, other.ends)))
+        return replace(self, starts=starts, ends=ends, present=self.present | other.present)
+
+    def count(self, tag: str) -> Ints:
+        positions = self.buffer.find(tag)
+        inside = np.searchsorted(positions, self.ends - len(tag), side="right") - np.searchsorted(
+            positions, self.starts
+        )
+        return np.maximum(inside, 0) * self.present
+
+    def after_each(self, tag: str) -> tuple[Self, Ints]:
+        """What follows each of the tag's occurrences, up to the next; and the row that each is in."""
+        positions, counts = self.buffer.find(tag), self.count(tag)
+        rows = np.repeat(np.arange(len(counts)), counts)
+        which = np.arange(len(rows)) + (np.searchsorted(positions, self.starts) - (np.cumsum(counts) - counts))[rows]
+        starts, ends = positions[which] + len(tag), np.minimum(positions[which + 1], self.ends[rows])
+        return replace(self, starts=starts, ends=ends, present=np.ones(len(rows), bool)), rows
+
+    def texts(self) -> pl.Series:
+        """Null where not present."""
+        # Starts and ends in turn are the offsets of an array whose even items are the spans, and odd ones the gaps.
+        offsets = np.append(np.column_stack([self.starts, self.ends]), self.ends[-1:] if len(self.ends) else [0])
+        valid = np.packbits(np.column_stack([self.present, np.zeros_like(self.present)]), bitorder="little")
+        buffers = [pa.py_buffer(valid), pa.py_buffer(offsets), self.buffer.data]
+        return pl.Series(pa.Array.from_buffers(pa.large_string(), 2 * len(self.starts), buffers)).gather_every(2)
+
+    def _first(self, tag: str) -> Ints:
+        positions = self.buffer.find(tag)
+        return positions[np.searchsorted(positions, self.starts)]
+
+    def _last(self, tag: str) -> Ints:
+        positions = self.buffer.find(tag)
+        return positions[np.searchsorted(positions, self.ends - len(tag), side="right") - 1]
+
+    def _cut(self, tag: str, at: Ints, *, keep_before: bool) -> Self:
+        present = self.present & (at >= self.starts) & (at + len(tag) <= self.ends)
+        if keep_before:
+            return replace(self, ends=np.where(present, at, self.ends), present=present)
+        return replace(self, starts=np.where(present, at + len(tag), self.starts), present=present)

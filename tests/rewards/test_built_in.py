@@ -1,0 +1,105 @@
+from fractions import Fraction
+
+import pytest
+
+from helpers import finding_codes, summarise, table_of, value_of, write_jsonl
+from posteval.core.errors import InputError
+from posteval.core.rewards.numeric import final_number
+
+
+@pytest.mark.parametrize(
+    ("text", "number", "rule"),
+    [
+        ("It costs $29.00", 29, "last_number"),
+        ("72 clips, altogether.", 72, "last_number"),
+        ("So 3, then 1,000.", 1000, "last_number"),
+        ("1, 2,3", 3, "last_number"),
+        ("between 3-5", 5, "last_number"),
+        ("it fell to -$5", -5, "last_number"),
+        ("about .5", 0.5, "last_number"),
+        ("3/4 of it", 0.75, "last_number"),
+        ("1e-05", Fraction(1, 100_000), "last_number"),
+        ("7\n" + "no more numbers\n" * 50, 7, "last_number"),
+        (r"\boxed{1} no, \boxed{1{,}000} after 3 tries", 1000, "boxed"),
+        (r"\boxed{\$1,\!000}", 1000, "boxed"),
+        (r"\boxed{-\dfrac{1}{2}}", -0.5, "boxed"),
+        (r"\boxed{2\frac12}", 2.5, "boxed"),
+        (r"\boxed{12 \text{ cm}^2}", 12, "boxed"),
+        (r"<answer>4</answer> \boxed{\text{5 apples}} and \boxed{6", 5, "boxed"),
+        (r"3, so \boxed{x}", None, "boxed"),
+        (r"\boxed{2\sqrt{3}}", None, "boxed"),
+        ("<answer>8</answer> took 2 steps", 8, "answer_block"),
+        ("8 <answer></answer>", None, "answer_block"),
+        ("no idea", None, "none"),
+    ],
+)
+def test_the_final_number_and_the_rule_that_found_it(text, number, rule):
+    assert final_number(text) == (number, rule)
+
+
+@pytest.mark.parametrize("unit", ["1", "1,", ",111", r"\boxed{", r"\frac{", "<answer>", "{", "1 ", "-"])
+def test_a_degenerate_completion_is_read_through(unit):
+    """A quadratic pattern would take hours on these."""
+    assert final_number(unit * 200_000 + " so 42").number == 42
+
+
+@pytest.fixture
+def score(tmp_path):
+    def score(reward, pairs):
+        rows = ({"sample_id": i, "output_text": text, "gt": truth} for i, (text, truth) in enumerate(pairs))
+        write_jsonl(tmp_path / "1.jsonl", rows)
+        return summarise(tmp_path, f'[checkpoints]\nglob = "*.jsonl"\n[[rewards]]\nname = "r"\n{reward}')
+
+    return score
+
+
+THOUGHT = "<think>two words</think><answer> Paris </answer>"
+
+
+@pytest.mark.parametrize(
+    ("reward", "pairs", "expected"),
+    [
+        ('use = "math.numeric"', [("$29.00", 29), ("72 clips, altogether.", "72"), ("10000000001", 10**10)], [1, 1, 0]),
+        ('use = "math.numeric"\noptions = { tolerance = 0.01 }', [("0.33", "1/3"), ("0.32", "1/3")], [1, 0]),
+        ('use = "math.symbolic"', [(r"\boxed{0.5}", r"\frac{1}{2}"), ("$x+1$", "1+x"), (r"\boxed{3}", "2")], [1, 1, 0]),
+        ('use = "text.exact_match"', [(THOUGHT, "Paris"), ("paris", "Paris"), ("B", ["A", "B"])], [1, 0, 1]),
+        ('use = "text.exact_match"\noptions = { ignore_case = true }', [("paris", "Paris")], [1]),
+        ('use = "text.regex"\noptions = { pattern = "^ P", part = "answer" }', [(THOUGHT, 0), (" P", 0)], [1, 0]),
+        (
+            'use = "text.format"',
+            [(THOUGHT, 0), (THOUGHT[7:], 0), ("<answer>1</answer>", 0), ("a</think><answer></answer>", 0)],
+            [1, 1, 0, 0],
+        ),
+        ('use = "text.length"', [("é b", 0)], [3]),
+        ('use = "text.length"\noptions = { unit = "words", max = 4 }', [("a b", 0), ("a b c d e", 0)], [0.5, 1]),
+    ],
+)
+def test_each_built_in_reward(score, reward, pairs, expected):
+    assert table_of(score(reward, pairs), "scores")["r"].to_pylist() == expected
+
+
+def test_the_rule_that_found_each_answer_is_a_metric(score):
+    summary = score('use = "math.numeric"', [(r"\boxed{1}", 1), ("1 after 2 days", 1), ("?", 1), ("1", 1)])
+    shares = [value_of(summary, f"answer_rule/r/{rule}") for rule in ("boxed", "answer_block", "last_number", "none")]
+    assert shares == [0.25, 0, 0.5, 0.25]
+    assert (value_of(summary, "reward/r"), value_of(summary, "lenient/r")) == (0.5, 0.75)
+
+
+def test_a_truth_with_no_number_is_a_counted_missing_value(score):
+    summary = score('use = "math.numeric"', [("1", 1), ("1", "one")])
+    assert table_of(summary, "scores")["r"].to_pylist() == [1, None]
+    assert finding_codes(summary) == ["reward_errors"]
+    assert "1.jsonl, row 2: its ground truth holds no number" in summary["findings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("reward", "reason"),
+    [
+        ('use = "text.regex"\noptions = { pattern = "(?=a)" }', "look-around"),
+        ('use = "temporal.iou"', r"1\.jsonl, row 1: the ground truth 5 is not"),
+        ('column = "scor"', "no field 'scor'"),
+    ],
+)
+def test_a_reward_that_cant_be_scored_says_why(score, reward, reason):
+    with pytest.raises(InputError, match=reason):
+        score(reward, [("a", 5)])
