@@ -7,19 +7,27 @@ import typer
 
 from posteval import __version__
 from posteval.cli import evaluate
+from posteval.cli.demo import demo
+from posteval.cli.init import init
+from posteval.cli.probes import probes
+from posteval.cli.slice import slice_command
 from posteval.cli.terminal import show_errors
 from posteval.core.errors import PostevalError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
+    init,
     evaluate.run,
     evaluate.audit,
     evaluate.compare,
     evaluate.status,
     evaluate.report,
+    slice_command,
+    probes,
+    demo,
 ):
-    app.command()(command)
+    app.command(command.__name__.removesuffix("_command"))(command)
 
 
 def _print_version(asked: bool) -> None:

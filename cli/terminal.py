@@ -91,8 +91,8 @@ def show_comparison(comparison: dict[str, Any]) -> None:
     table(("metric", comparison["a"], comparison["b"], "difference [95%]", "n"), rows)
     for metric, prompts in comparison["prompts"].items():
         say(
-            f"{metric}: of {prompts['shared']:,} shared prompts, {prompts['rose']:,} rose and {prompts['fell']:,} fell. "
-            f"Beyond sampling noise, {prompts['gained_count']:,} were gained and {prompts['lost_count']:,} lost."
+            f"{metric}: of {prompts['shared']:,} shared prompts, {prompts['rose']:,} rose and {prompts['fell']:,} "
+            f"fell. Beyond sampling noise, {prompts['gained_count']:,} were gained and {prompts['lost_count']:,} lost."
         )
         for prompt in prompts["lost"][:5] + prompts["gained"][:5]:
             say(f"  {prompt['sample_id']}: {number(prompt['before'])} → {number(prompt['after'])}")

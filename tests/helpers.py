@@ -1,6 +1,9 @@
 """What tests of every step share. It imports nothing heavy, so the covariance tests run on a bare machine."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,3 +64,23 @@ def summarise(folder, text):
     from posteval.core.report.publish import publish
 
     return publish(build(folder, text))
+
+
+def table_of(summary, artifact, checkpoint=0):
+    import pyarrow.parquet as pq
+
+    return pq.read_table(summary["checkpoints"][checkpoint]["artifacts"][artifact])
+
+
+def value_of(summary, metric, checkpoint=0):
+    return summary["checkpoints"][checkpoint]["metrics"][metric]["value"]
+
+
+def finding_codes(summary):
+    return [finding["code"] for finding in summary["findings"]]
+
+
+def posteval(*arguments, cwd=None, env=None):
+    """The command, in a process of its own."""
+    command = [sys.executable, "-m", "posteval.cli.main", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=900)

@@ -87,6 +87,11 @@ def require_checkpoints(plan: Plan) -> None:
     """A glob that matches nothing is a mistake, except to a schedule that starts before the training does."""
     if plan.config.checkpoints and not plan.found:
         raise InputError(f"checkpoints.glob: nothing matches {plan.config.checkpoints.glob}. Check the pattern.")
+    if not any(slots.jobs or slots.problems for slots in plan.all_slots()):
+        raise InputError(
+            "The configuration asks for nothing. It needs [checkpoints] with [[rewards]], [inference] `inputs`, "
+            "[retention] or [preference]; or an [audit]."
+        )
 
 
 def _baseline(config: Config, found: list[Checkpoint]) -> str:

@@ -1,0 +1,1 @@
+"""A first configuration for a run, from a look at its files."""

@@ -1,0 +1,92 @@
+"""Finding checkpoints, and `posteval init` on each trainer's layout."""
+
+import pytest
+
+from helpers import posteval, summarise, value_of, write_jsonl
+from posteval.core.checkpoints import discover
+from posteval.core.config.inputs import Checkpoints
+from posteval.core.errors import InputError
+from posteval.core.starter.survey import survey
+from posteval.core.starter.template import configuration
+
+ROW = {"sample_id": 1, "output_text": "2", "gt": "2"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "paths", "expected"),
+    [
+        ("checkpoint-*", ["checkpoint-10", "checkpoint-9"], [("checkpoint-9", 9), ("checkpoint-10", 10)]),
+        (
+            "global_step*_hf",
+            ["global_step20_hf", "global_step3_hf", "global_step3"],
+            [("global_step3_hf", 3), ("global_step20_hf", 20)],
+        ),
+        ("*/actor", ["global_step_10/actor", "global_step_5/actor"], [("global_step_5", 5), ("global_step_10", 10)]),
+        (
+            "*",
+            ["final", "qwen2.5-7b-step100", "sft", "step20-lr3"],
+            [("sft", None), ("step20-lr3", 20), ("qwen2.5-7b-step100", 100), ("final", None)],
+        ),
+    ],
+)
+def test_checkpoints_are_ordered_by_step(tmp_path, pattern, paths, expected):
+    for path in paths:
+        (tmp_path / path).mkdir(parents=True)
+    assert [(c.name, c.step) for c in discover(Checkpoints(glob=f"{tmp_path}/{pattern}"))] == expected
+
+
+def test_two_checkpoints_of_one_name_are_refused(tmp_path):
+    for name in ("1.jsonl", "1.csv", "2.csv"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match="Two checkpoints are named '1'"):
+        discover(Checkpoints(glob=f"{tmp_path}/*"))
+
+
+def test_a_hugging_face_run_gets_a_glob_that_finds_later_checkpoints(tmp_path):
+    run = tmp_path / "run [a]"
+    for step in (100, 200):
+        write_jsonl(run / f"checkpoint-{step}/eval/rank_0.jsonl", [ROW])
+        (run / f"checkpoint-{step}/trainer_state.json").write_text('{"loss": NaN}')
+    text = configuration(survey(run, {}), "run", tmp_path)
+    for rank in (0, 1):
+        write_jsonl(run / f"checkpoint-1050/eval/rank_{rank}.jsonl", [ROW])
+    summary = summarise(tmp_path, text)
+    assert [(c["step"], c["rows"]) for c in summary["checkpoints"]] == [(100, 1), (200, 1), (1050, 2)]
+    assert value_of(summary, "reward/correct") == 1
+
+
+def test_of_verls_two_folders_the_validation_one_is_taken(tmp_path):
+    for folder, score in (("rollouts", 0), ("validation", 1)):
+        for step in range(4 - score):
+            write_jsonl(tmp_path / f"run/{folder}/{step}.jsonl", [{"input": "q", "output": "a", "score": score}])
+    found = survey(tmp_path / "run", {})
+    summary = summarise(tmp_path, configuration(found, "run", tmp_path))
+    assert (len(summary["checkpoints"]), value_of(summary, "reward/score"), len(found.others)) == (3, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("weights", "decoy", "pattern", "model"),
+    [
+        ("checkpoint-{}/model.safetensors", "model.safetensors", "checkpoint-*", "."),
+        ("global_step_{}/actor/huggingface/model.safetensors", "latest.txt", "global_step_*", "actor/huggingface"),
+        ("global_step{}_hf/model.safetensors", "global_step5/state.pt", "global_step*_hf", "."),
+    ],
+)
+def test_folders_of_weights_are_found(tmp_path, weights, decoy, pattern, model):
+    for path in (weights.format(5), weights.format(10), decoy):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).touch()
+    found = survey(tmp_path, {})
+    assert (found.glob, found.model) == (f"{tmp_path}/{pattern}", model)
+
+
+def test_the_command_says_which_field_it_cant_tell_and_never_overwrites(tmp_path):
+    write_jsonl(tmp_path / "run/1.jsonl", [{"qid": 1, "said": "2", "gold": "2"}])
+    unclear = posteval("init", "run", cwd=tmp_path)
+    assert unclear.returncode == 2
+    assert "can't tell which field is the completion. Its fields are qid, said, gold" in unclear.stderr
+    assert not (tmp_path / "posteval.toml").exists()
+
+    assert posteval("init", "run", "--field", "completion=said", cwd=tmp_path).returncode == 0
+    assert value_of(summarise(tmp_path, (tmp_path / "posteval.toml").read_text()), "reward/correct") == 1
+    assert "is there already" in posteval("init", "run", cwd=tmp_path).stderr
