@@ -14,7 +14,7 @@ HUGE_PAGE = 2 << 20
 
 
 def choose_device(name: str) -> torch.device:
-    """ "auto" takes a GPU where there is one. A GPU that is named but absent is an error, never the CPU."""
+    """For "auto", a GPU where there is one. A GPU that is named but absent is an error, never the CPU."""
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device(("cuda" if present else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) >= present:

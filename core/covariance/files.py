@@ -5,6 +5,7 @@ file as resident, and h5py's global lock would stop the writing of results while
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -69,6 +70,8 @@ class Endpoints:
         """Those rows as [rows, values], at the start of a CPU buffer. Each consecutive run is one read,
         and the reads go through the files in order."""
         out = out[: len(rows)]
+        if not len(rows):
+            return out
         files = self.starts.searchsorted(rows, "right") - 1
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(files) != 0)) + 1
         raw, within = out.view(torch.uint8).numpy(), rows - self.starts[files]
@@ -116,6 +119,8 @@ def _open(name: str, path: Path, tensor: str | None, stack: ExitStack) -> Endpoi
         raise InputError(f"{name} can't be read as {path.suffix} ({error}). Is it whole, and closed?") from None
     if not file.shape or (len(file) and not prod(file.shape)):
         raise InputError(f"{name} holds a tensor of shape {list(file.shape)}. It needs a row for each rollout.")
+    if file.ids.keys() == {"rollout"}:
+        raise InputError(f"{name} has `rollout` but no `sample_id`. Store both, or neither to match by position.")
     for key, values in file.ids.items():
         if values.shape != (len(file),):
             raise InputError(
@@ -142,7 +147,7 @@ def _hdf5(name: str, path: Path, stream: BinaryIO, tensor: str | None, stack: Ex
             raise InputError(f"{name}, row {start}: {error}. Write the file again, plain or with gzip.") from None
 
     is_plain = offset is not None and data.id.get_type() == h5py.h5t.py_create(dtype)
-    ids = {key: np.asarray(file[key][()]) for key in IDS if key in file}
+    ids = {key: np.asarray(group[key][()]) for group in (file, data.parent) for key in IDS if key in group}
     return EndpointFile(name, data.shape or (), dtype, _block(name, stream, offset) if is_plain else decoded, ids)
 
 
@@ -192,7 +197,10 @@ def _block(name: str, stream: Any, offset: int) -> Reader:
 
 
 def _choose(name: str, names: Sequence[str], tensor: str | None) -> str:
-    candidates = [candidate for candidate in names if candidate not in IDS]
+    candidates = [candidate for candidate in names if candidate.rpartition("/")[2] not in IDS]
+    # Ids that went unnoticed would leave the rows to be matched by position, perhaps wrongly.
+    if misnamed := next(filter(re.compile(r"(?i)(.*/)?sample[-_]?ids?").fullmatch, candidates), None):
+        raise InputError(f"{name} has {misnamed!r}. Name it `sample_id`, and the rows are matched by it.")
     if tensor is None and len(candidates) == 1:
         return candidates[0]
     wanted = (tensor or "endpoints").removeprefix("/")

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from posteval.core.covariance.modes import DirectionMode, Reduction, ZeroSignalMode
 from posteval.core.covariance.scalar import art_scalar_covariance, checked_rewards
+from posteval.core.devices import CPU
 
 GROUP_SIZES = (2, 4, 8)
 TIE = 0.5
@@ -43,7 +44,7 @@ def art_pairwise_covariance(
     if group_size not in GROUP_SIZES or len(scores) % group_size:
         raise ValueError(f"rows must come in complete groups of 2, 4 or 8, not {len(scores)} in groups of {group_size}")
     group_count = len(scores) // group_size
-    groups = torch.arange(len(scores)) // group_size
+    groups = torch.arange(len(scores), device=CPU) // group_size
     pairs = pair_off(group_count, group_size, seed, round_index + group_offset)
     labels = binary_rewards(scores, pairs)
     results = art_scalar_covariance(
@@ -63,18 +64,18 @@ def art_pairwise_covariance(
 
 def pair_off(group_count: int, group_size: int, seed: int, first: int) -> Tensor:
     """[pairs, 2] rows. Each group has a seed of its own, so its pairs don't depend on the others."""
-    generator = torch.Generator(device="cpu")
-    orders = torch.empty(group_count, group_size, dtype=torch.int64)
+    generator = torch.Generator(device=CPU)
+    orders = torch.empty(group_count, group_size, dtype=torch.int64, device=CPU)
     for group, order in enumerate(orders):
         generator.manual_seed((seed + 1_000_003 * (first + group)) % (2**63 - 1))
-        torch.randperm(group_size, generator=generator, out=order)
-    return (orders + group_size * torch.arange(group_count)[:, None]).view(-1, 2)
+        torch.randperm(group_size, generator=generator, out=order, device=CPU)
+    return (orders + group_size * torch.arange(group_count, device=CPU)[:, None]).view(-1, 2)
 
 
 def binary_rewards(scores: Tensor, pairs: Tensor) -> Tensor:
     """1 for a pair's winner and 0 for its loser. A pair with equal scores, or a missing one, is tied."""
     own, other = scores[pairs], scores[pairs.flip(1)]
-    labels = torch.empty(len(scores), dtype=torch.float32)
+    labels = torch.empty_like(scores, dtype=torch.float32)
     labels[pairs] = TIE * (1 + (own > other).float() - (own < other).float())
     return labels
 

@@ -16,12 +16,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from posteval.core.devices import allocate, rounds_float32_products
+from posteval.core.devices import CPU, allocate, rounds_float32_products
 
 # Values in a tile. On a CPU it should stay in the last-level cache; on a GPU, outlast the launch of its kernels.
 TILE = {"cpu": 1 << 22, "cuda": 1 << 25}
 # Columns in a tile. A float32 sum of more squares than this loses the RMS its fifth digit.
 WIDEST = {"cpu": 1 << 17, "cuda": 1 << 20}
+# Rows that must be gathered are cut shorter on a CPU: torch shares short ones out among its threads whole.
+WIDEST_GATHERED = {"cpu": 1 << 13, "cuda": 1 << 20}
 # Endpoints with no more values than this go straight to float64, where one row says little of the others' size.
 NARROW = 64
 # A float32 sum that is at least this share of its terms' size is right to about 1e-5.
@@ -119,15 +121,15 @@ def _sum_tiles(
     group_count, sets, width = sums_GMD.shape
     device, precise = endpoints.device, totals_GM is not None
     dtype = torch.float64 if precise else torch.float32
-    squares = torch.zeros(group_count, sets + 1, dtype=torch.float64)
+    squares = torch.zeros(group_count, sets + 1, dtype=torch.float64, device=CPU)
     scratch = _Scratch(device)
     for n in layout.counts_G[wanted_G].unique().tolist():
         groups = _Index.of((wanted_G & (layout.counts_G == n)).nonzero()[:, 0], device)
-        places = layout.starts_G[groups.host, None] + torch.arange(n)
+        places = layout.starts_G[groups.host, None] + torch.arange(n, device=CPU)
         rows = _Index.of(layout.rows_N[places].flatten(), device)
         weights = weights_NM[places].transpose(1, 2).contiguous().to(device, dtype)
         totals = None if totals_GM is None else totals_GM[groups.host, :, None].to(device)
-        batch, span = _tile_shape(max(n, sets) * dtype.itemsize // 4, width, device)
+        batch, span = _tile_shape(max(n, sets) * dtype.itemsize // 4, width, device, gathered=not rows.run(slice(None)))
         norms = torch.empty(-(-width // span), len(places), sets + 1, dtype=dtype, device=device)
         for start in range(0, len(places), batch):
             part = slice(start, start + batch)
@@ -161,11 +163,11 @@ def _centred_sums(weights: Tensor, tile: Tensor, totals: Tensor, out: Tensor) ->
     out.masked_fill_(out.abs() < reach * tile.abs_().amax(1, keepdim=True), 0).addcmul_(totals, first)
 
 
-def _tile_shape(depth: int, width: int, device: torch.device) -> tuple[int, int]:
-    """Groups and columns in a tile. A CPU's threads take a group each, so there is room for two or more.
-    The columns depend on no other group, which keeps a group's result the same in any company."""
+def _tile_shape(depth: int, width: int, device: torch.device, *, gathered: bool) -> tuple[int, int]:
+    """Groups and columns in a tile. A CPU's threads take a group each, so there is room for two or more."""
     kind = "cpu" if device.type == "cpu" else "cuda"
-    pieces = -(-width // max(1, min(WIDEST[kind], TILE[kind] // (2 * depth))))
+    widest = (WIDEST_GATHERED if gathered else WIDEST)[kind]
+    pieces = -(-width // max(1, min(widest, TILE[kind] // (2 * depth))))
     span = -(-width // pieces)
     return max(2, TILE[kind] // (depth * span) // 2 * 2), span
 
@@ -186,7 +188,7 @@ class _Index:
         indices = self.host[part]
         first = int(indices[0])
         stop = first + len(indices)
-        return slice(first, stop) if torch.equal(indices, torch.arange(first, stop)) else None
+        return slice(first, stop) if torch.equal(indices, torch.arange(first, stop, device=CPU)) else None
 
 
 class _Scratch:

@@ -8,7 +8,7 @@ import torch
 
 from helpers import public_data
 from posteval.core import covariance
-from posteval.core.covariance import art_pairwise_covariance, art_scalar_covariance
+from posteval.core.covariance import art_pairwise_covariance, art_scalar_covariance, sums
 from posteval.core.devices import choose_device, rounds_float32_products
 from posteval.core.errors import InputError
 
@@ -241,7 +241,7 @@ def test_a_trainers_tf32_and_autocast_change_nothing(device):
 def test_no_temporary_is_the_size_of_the_input(device, monkeypatch, offset, layout):
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    monkeypatch.setitem(covariance.sums.TILE, device.type, 1 << 14)
+    monkeypatch.setitem(sums.TILE, device.type, 1 << 14)
     x = (torch.randn(256, 4, 32, 32) + offset).to(device, torch.float16, memory_format=layout)
     sizes = []
 
@@ -255,6 +255,14 @@ def test_no_temporary_is_the_size_of_the_input(device, monkeypatch, offset, layo
     with Watch():
         art_scalar_covariance(x, torch.randn(256), torch.randperm(256) // 16, 16)
     assert 0 < max(sizes) <= x.nbytes / 8
+
+
+def test_a_trainers_default_device_changes_nothing(device):
+    x, scores = torch.randn(16, 100, device=device), torch.randn(16, device=device)
+    expected = art_pairwise_covariance(x, scores)
+    with torch.device("meta"):
+        results = art_pairwise_covariance(x, scores)
+    torch.testing.assert_close(results, expected)
 
 
 def test_choosing_a_device():

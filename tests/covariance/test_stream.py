@@ -52,7 +52,9 @@ WRITERS = {
     "hdf5 float16": lambda d: save_hdf5(d / "e.h5", X.astype("f2")),
     "hdf5 big-endian": lambda d: save_hdf5(d / "e.h5", X.astype(">f4")),
     "hdf5 gzip": lambda d: save_hdf5(d / "e.h5", X.astype("f2"), {"chunks": (3, 1, 3), "compression": "gzip"}),
-    "safetensors": lambda d: save_safetensors(d / "e.safetensors", {"z": torch.tensor(X), "rollout": torch.arange(10)}),
+    "safetensors": lambda d: save_safetensors(
+        d / "e.safetensors", {"z": torch.tensor(X), "sample_id": torch.arange(10)}
+    ),
     "safetensors bfloat16": lambda d: save_safetensors(d / "e.safetensors", {"z": torch.tensor(X).bfloat16()}),
 }
 
@@ -123,6 +125,10 @@ def test_other_bad_files(tmp_path):
         read(save_npy(tmp_path / "scalar.npy", np.float32(1)))
     with pytest.raises(InputError, match="10 endpoints, but a sample_id of shape"):
         read(save_hdf5(tmp_path / "ids.h5", X, sample_id=[1, 2]))
+    with pytest.raises(InputError, match="'sample_ids'"):
+        read(save_hdf5(tmp_path / "ids.h5", X, sample_ids=range(10)))
+    with pytest.raises(InputError, match="but no `sample_id`"):
+        read(save_hdf5(tmp_path / "ids.h5", X, qid=range(10), rollout=range(10)))
     with pytest.raises(InputError, match=r"\.safetensors"):
         read(tmp_path / "e.pt")
     paths = {"a": save_npy(tmp_path / "a.npy", X), "b": save_npy(tmp_path / "b.npy", X[:, 0])}
@@ -252,6 +258,13 @@ def test_phantoms_are_the_equal_groups_that_historical_finds_active(tmp_path):
     assert results.phantom_G[:4].tolist() == [True, False, True, False]
     assert torch.equal(results.phantom_G, art_scalar_covariance(x, rewards, groups, 5)["group_active"])
     assert not results.figures["group_active"].any()
+
+
+def test_a_chunk_may_hold_only_empty_groups(tmp_path, device):
+    x, groups = torch.randn(6, 100), torch.tensor([0, 0, 0, 20, 20, 20])
+    results, saved = streamed(tmp_path, x, torch.randn(6), groups, 21, device=device, memory_mb=0.005)
+    assert results.figures["group_active"].nonzero().flatten().tolist() == [0, 20]
+    assert not saved["directions"][1:20].any()
 
 
 def test_a_non_finite_endpoint_names_its_file_and_row(tmp_path, device):
