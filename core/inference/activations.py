@@ -107,7 +107,7 @@ def _on_arrays(graph: Graph, model: Model, feeder: Feeder, recording: Recording)
     size = -(-size // runner.size) * runner.size if runner.size else size
 
     def blocks(start: int) -> Iterator[tuple[int, Tensors]]:
-        return ((row_count(feed), runner.run(feed)) for feed in feeder.feeds(start, size))
+        return session.overlapped(lambda feed: (row_count(feed), runner.run(feed)), feeder.feeds(start, size))
 
     notes = [runner.note] if runner.note else []
     return Work(session, Contents(_not_empty(datasets, notes), feeder.count, {}), blocks, {}, notes)
@@ -134,6 +134,7 @@ def _on_texts(
     lengths = np.fromiter(map(len, sequences(0)), np.int64)
     if not len(lengths):
         raise InputError(f"{rows.url if isinstance(rows, Source) else 'The rollouts table'} has no rows.")
+    runner.settle_context(int(lengths.max()))
     example = pooled(runner, [next(sequences(0))[:8]], recording.pooling)
     datasets = []
     for path, name in names.items():
@@ -156,7 +157,7 @@ def _poolable(runner: TextRunner, names: dict[str, str], recording: Recording) -
     """What a pattern or the default took in, but has no fixed shape per token, is left out with a note."""
     unfit = dict.fromkeys(names.values(), "grows with the text other than by one axis of tokens")
     unfit = {name: reason for name, reason in unfit.items() if name not in runner.token_axes}
-    if LOGPROBS in names.values() and not runner.is_causal:
+    if LOGPROBS in names.values() and not runner.is_causal():
         unfit[LOGPROBS] = "needs a causal model, and logits over the vocabulary are never stored"
     for name, reason in unfit.items():
         if name in (*recording.probes, *(recording.outputs or ())) or set(unfit) == set(names.values()):

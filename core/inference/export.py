@@ -22,6 +22,7 @@ from posteval.core.config.inference import Running
 from posteval.core.errors import InputError
 from posteval.core.inference.graph import MODULES, Graph, parse
 from posteval.core.inference.session import Session
+from posteval.core.inference.text import LONGEST_WINDOW
 from posteval.core.inference.weights import GRAPH, PARAMETERS, REFUSAL, bind
 
 HEADS = ("logits", "last_hidden_state", "pooler_output")
@@ -160,7 +161,10 @@ def trace(model: transformers.PreTrainedModel, parameters: dict[str, Any]) -> on
 
 def verify(model: transformers.PreTrainedModel, parameters: dict[str, Any], folder: Path) -> float:
     """The largest relative difference from torch, with the weights saved and read as a checkpoint's are."""
-    examples = [example(model, *shape) for shape in VERIFIED_SHAPES]
+    # A sliding window shows only in a text that is longer than it.
+    window = getattr(model.config.get_text_config(), "sliding_window", None) or LONGEST_WINDOW
+    shapes = (*VERIFIED_SHAPES, *([(1, window + 16)] if window < LONGEST_WINDOW else []))
+    examples = [example(model, *shape) for shape in shapes]
     graph = Graph(parse(folder / GRAPH, GRAPH), "the exported graph")
     expected = [{name: output[name].numpy() for name in graph.outputs} for output in (model(**e) for e in examples)]
     worst = 0.0

@@ -57,6 +57,11 @@ class Graph:
     def uses(self, *operators: str) -> bool:
         return any(node.op_type in operators for node in _nodes(self.proto.graph))
 
+    def has_float16(self) -> bool:
+        graph = self.proto.graph
+        types = [tensor.data_type for tensor in graph.initializer]
+        return TensorProto.FLOAT16 in types + [value.type.tensor_type.elem_type for value in graph.input]
+
     def output_shape(self, name: str) -> Shape | None:
         return next((declared_shape(value) for value in self.proto.graph.output if value.name == name), None)
 

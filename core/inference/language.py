@@ -77,6 +77,6 @@ def open_language_model(store: Store, model: Model) -> LanguageModel:
     graph.reduce_logits()
     graph.keep([LOGPROBS])
     runner = TextRunner(graph, model, tokenizer)
-    if not runner.is_causal:
+    if not runner.is_causal():
         raise NotALanguageModel(f"{graph.url} is not a causal language model: it sees the tokens it should predict.")
     return LanguageModel(runner)

@@ -15,7 +15,7 @@ def pooled(runner: TextRunner, sequences: Sequence[Ids], pooling: Pooling, segme
     A tensor without an axis of tokens, such as a classifier's, has a value per window. Those are pooled the
     same way, each window weighing as much as its own tokens.
     """
-    windows = runner.windows(sequences, segments)
+    windows = runner.windows(sequences, segments, overlap=pooling == "last")
     by_row: list[list[int]] = [[] for _ in sequences]
     for index, window in enumerate(windows):
         by_row[window.row].append(index)

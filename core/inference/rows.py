@@ -67,6 +67,13 @@ class RowRunner:
                 require_same_shape(self.session.url, name, parts[0][name].shape[1:], tensor.shape[1:])
         return {name: np.concatenate([part[name] for part in parts])[:count] for name in self._layouts}
 
+    def agree(self, a: Array, b: Array) -> bool:
+        """Equal but for round-off. What isn't finite is reported later, with its row."""
+        if a.shape != b.shape:
+            return False
+        a, b = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (a, b))
+        return bool(np.abs(a - b).max(initial=0) <= self.session.tolerance * np.abs(b).max(initial=0))
+
     def _run(self, feed: Tensors) -> Tensors:
         return self.session.run(feed | self._constants)
 
@@ -95,7 +102,7 @@ class RowRunner:
                     layout
                     for layout in _candidates(tensor, TRIAL_ROWS)
                     if layout.fits(alone[name], 1)
-                    and agree(layout.split(tensor, TRIAL_ROWS)[1:2], layout.split(alone[name], 1))
+                    and self.agree(layout.split(tensor, TRIAL_ROWS)[1:2], layout.split(alone[name], 1))
                 ),
                 None,
             )
@@ -121,7 +128,7 @@ class RowRunner:
         layouts = {}
         for name, tensor in results.items():
             for layout in _candidates(tensor, size):
-                if agree(np.roll(layout.split(tensor, size), 1, axis=0), layout.split(rolled[name], size)):
+                if self.agree(np.roll(layout.split(tensor, size), 1, axis=0), layout.split(rolled[name], size)):
                     layouts[name] = layout
                     break
             else:
@@ -138,15 +145,6 @@ def row_count(tensors: Tensors) -> int:
 
 def take(tensors: Tensors, rows: Array | slice) -> Tensors:
     return {name: tensor[rows] for name, tensor in tensors.items()}
-
-
-def agree(a: Array, b: Array) -> bool:
-    """Equal but for round-off. What isn't finite is reported later, with its row."""
-    if a.shape != b.shape:
-        return False
-    tolerance = 1e-2 if a.dtype == np.float16 else 1e-4
-    a, b = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (a, b))
-    return bool(np.abs(a - b).max(initial=0) <= tolerance * np.abs(b).max(initial=0))
 
 
 def require_same_shape(url: str, name: str, first: tuple[int, ...], now: tuple[int, ...]) -> None:

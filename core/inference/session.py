@@ -1,8 +1,12 @@
 """One ONNX Runtime session: where it really runs, what it takes, and its failures in plain words."""
 
+import os
 import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -15,6 +19,8 @@ from posteval.core.inference.graph import Graph, Shape, declared_shape
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
+T = TypeVar("T")
+R = TypeVar("R")
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 FATAL_ONLY = 4  # errors are raised too, and some are expected while a model's batch size is being found
@@ -53,10 +59,15 @@ class Session:
         self.url, self.inputs, self.outputs = graph.url, inputs_of(graph), graph.outputs
         # These scale by the range of the whole batch, so a row's result would depend on its neighbours.
         self.mixes_rows = graph.uses("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
-        providers = _providers(running.device)
+        self.tolerance = 1e-2 if graph.has_float16() else 1e-4
+        """How much of a tensor's range is round-off."""
+        providers, threads = _providers(running.device), running.threads or _cores()
+        self._lanes = min(2, threads)
+        # Each lane's own thread works too, beside the pool that they share.
+        options = _options(graph, threads - self._lanes + 1)
         try:
             self._session = ort.InferenceSession(
-                graph.proto.SerializeToString(), _options(graph, running), providers, enable_fallback=False
+                graph.proto.SerializeToString(), options, providers, enable_fallback=False
             )
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise InputError(f"ONNX Runtime can't load {self.url}: {_reason(error)}") from None
@@ -82,6 +93,25 @@ class Session:
                 raise InputError(f"{self.url}: {name!r} is no tensor of numbers. List the others under `outputs`.")
         return dict(zip(self.outputs, results, strict=True))
 
+    def overlapped(self, work: Callable[[T], R], batches: Iterable[T]) -> Iterator[R]:
+        """`map`, with two batches under way at once: one computes while the other is in a serial operator, or
+        being read or written."""
+        with ThreadPoolExecutor(self._lanes) as lanes:
+            pending: deque[Future[R]] = deque()
+            try:
+                for batch in batches:
+                    pending.append(lanes.submit(work, batch))
+                    if len(pending) > 2 * self._lanes:
+                        yield pending.popleft().result()
+                while pending:
+                    yield pending.popleft().result()
+            finally:
+                lanes.shutdown(cancel_futures=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 
 def _providers(device: str) -> list[Any]:
     has_cuda = CUDA in ort.get_available_providers()
@@ -96,12 +126,14 @@ def _providers(device: str) -> list[Any]:
     return [(CUDA, {"use_tf32": "0", "device_id": device.partition(":")[2] or "0"}), CPU]
 
 
-def _options(graph: Graph, running: Running) -> ort.SessionOptions:
+def _options(graph: Graph, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
-    options.intra_op_num_threads = running.threads or 0
+    options.intra_op_num_threads = threads
     # Idle threads would otherwise spin on the cores that writing, and the jobs beside this one, need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Or a large bfloat16 embedding would be cast anew for every batch.
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(1 << 40))
     if graph.folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.folder))
     return options

@@ -1,5 +1,6 @@
 """Running a model on token sequences of any length: windows, batches by length, and input order restored."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ import numpy as np
 
 from posteval.core.errors import InputError
 from posteval.core.inference.graph import LOGITS, LOGPROBS, TARGETS, Graph
-from posteval.core.inference.rows import RowRunner, agree, require_same_shape
+from posteval.core.inference.rows import RowRunner, require_same_shape
 from posteval.core.inference.session import Array, Input, RunError, Session, Tensors, inputs_of
 from posteval.core.inference.tokenizer import Tokenizer
 from posteval.core.plan.models import Model
@@ -103,10 +104,10 @@ class TextRunner:
         if model.context and declared and model.context > declared:
             raise InputError(f"context = {model.context}, but {graph.url} takes at most {declared} tokens. Lower it.")
         self.context = model.context or self._width or min(declared or LONGEST_WINDOW, LONGEST_WINDOW)
-        self._context_is_a_guess = not (model.context or declared)
         # Trial lengths differ from each other, and from the small sizes that other axes tend to have.
         self._long = min(11, self.context)
         self._short = min(7, self._long - 1)
+        self._known_to_fit = self.context if model.context or declared else self._long
         constants = {s.name: np.zeros(1, s.dtype) for s in self.session.inputs if s.name == "use_cache_branch"}
         self.rows = RowRunner(self.session, self._feed([self._trial(self._long, seed) for seed in range(3)]), constants)
 
@@ -121,22 +122,20 @@ class TextRunner:
         for name, tensor in long.items():
             a, b = tensor.shape[1:], short[name].shape[1:]
             if self._width:
-                axes[name] = a.index(self._width) if self._width in a else None
+                # With one length to go by, a lone axis is as likely an embedding that happens to have its size.
+                axes[name] = a.index(self._width) if self._width in a and len(a) > 1 else None
             elif len(a) == len(b):
                 changed = [axis for axis in range(len(a)) if a[axis] != b[axis]]
                 if [(a[axis], b[axis]) for axis in changed] in ([], [(self._long, self._short)]):
                     axes[name] = changed[0] if changed else None
         return axes
 
-    @cached_property
     def is_causal(self) -> bool:
-        """Whether it predicts each token from those before it, and sees none after."""
-        if LOGPROBS not in self.session.outputs:
-            return False
+        """Whether its log-probabilities ignore the tokens that come later."""
         one, other = self._trial(self._long), self._trial(self._long, seed=1)
         other.ids[: self._short] = one.ids[: self._short]
         a, b = (self._run([window])[LOGPROBS][0, : self._short - 1] for window in (one, other))
-        return bool(np.allclose(a, b, rtol=0, atol=0.1 if self.session.mixes_rows else 1e-6, equal_nan=True))
+        return bool(np.allclose(a, b, rtol=0, atol=0.5 if self.session.mixes_rows else 1e-4, equal_nan=True))
 
     @cached_property
     def _can_pad(self) -> bool:
@@ -145,10 +144,21 @@ class TextRunner:
             return bool(self._width)
         short = self._trial(self._short)
         alone, padded = self._run([short]), self._run([short, self._trial(self._long)])
-        return all(agree(self._own(padded, n, 0, short), self._own(alone, n, 0, short)) for n in self.token_axes)
+        pairs = ([self._own(results, name, 0, short) for results in (padded, alone)] for name in self.token_axes)
+        return all(self.rows.agree(*pair) for pair in pairs)
 
-    def windows(self, sequences: Sequence[Ids], segments: Sequence[Ids] = ()) -> list[Window]:
-        head, tail = self.tokenizer.head, [] if self.is_causal else self.tokenizer.tail
+    def settle_context(self, needed: int) -> None:
+        """Where nothing declares how many tokens the model takes, find out by trial, as far as is needed."""
+        untried = range(self._known_to_fit + 1, min(needed, self.context) + 1)
+        if untried and self._refuses(untried[-1]):
+            self.context = self._known_to_fit + bisect_left(untried, True, key=self._refuses)
+        self._known_to_fit = max(self._known_to_fit, min(needed, self.context))
+
+    def windows(self, sequences: Sequence[Ids], segments: Sequence[Ids] = (), overlap: bool = False) -> list[Window]:
+        """In order. A language model's always overlap, so that no token is predicted from next to nothing."""
+        self.settle_context(max(map(len, sequences), default=0))
+        overlap = overlap or any(spec.name == TARGETS for spec in self.session.inputs)
+        head, tail = self.tokenizer.head, self.tokenizer.tail
         windows = []
         for row, sequence in enumerate(sequences):
             ids = np.asarray(sequence if len(sequence) else self.tokenizer.filler or [self._pad], np.int64)
@@ -160,7 +170,7 @@ class TextRunner:
                 continue
             lead = len(head) * (ids[: len(head)].tolist() == head)
             trail = len(tail) * (ids[len(ids) - len(tail) :].tolist() == tail)
-            for positions, own in spans(len(ids), self.context, lead, trail, self.is_causal):
+            for positions, own in spans(len(ids), self.context, lead, trail, overlap):
                 windows.append(Window(row, ids[positions], None if kinds is None else kinds[positions], own))
         return windows
 
@@ -172,8 +182,9 @@ class TextRunner:
         if self.rows.size:
             budget = most_rows * self.context
         shapes: dict[str, tuple[int, ...]] = {}
-        for batch in batches(lengths, budget, most_rows, MOST_PADDING if self._can_pad else 0):
-            results = self._run_explained([windows[index] for index in batch])
+        planned = list(batches(lengths, budget, most_rows, MOST_PADDING if self._can_pad else 0))
+        done = self.session.overlapped(self._run_explained, ([windows[index] for index in batch] for batch in planned))
+        for results, batch in zip(done, planned, strict=True):
             for place, index in enumerate(batch):
                 own = {name: self._own(results, name, place, windows[index]) for name in self.token_axes}
                 for name, axis in self.token_axes.items():
@@ -202,12 +213,20 @@ class TextRunner:
         try:
             return self._run(windows)
         except RunError as error:
-            advice = (
-                f"The highest token id was {max(window.ids.max() for window in windows)}: is the tokenizer its own?"
-            )
-            if self._context_is_a_guess:
-                advice += " No config.json says how many tokens it takes: if fewer than these, set `context`."
-            raise RunError(f"{error} {advice}") from None
+            highest = max(window.ids.max() for window in windows)
+            raise RunError(
+                f"{error} The highest token id was {highest}: is the tokenizer the model's own? "
+                "If memory ran out, lower `context` or `token_budget`."
+            ) from None
+
+    def _refuses(self, length: int) -> bool:
+        try:
+            self._run([self._trial(length)])
+        except RunError as error:
+            if "alloc" in str(error):  # a limit of this machine, which must not decide a result
+                raise RunError(f"{error} Set `context` to what fits in memory.") from None
+            return True
+        return False
 
     def _trial(self, length: int, seed: int = 0) -> Window:
         choices = np.setdiff1d(np.arange(min(self.tokenizer.size, 2000)), [self._pad])

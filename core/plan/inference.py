@@ -108,7 +108,7 @@ def plan_drift(plan: Plan, checkpoint: CheckpointPlan) -> None:
     # What is kept of a deleted baseline under other settings can't be compared with anything new.
     if not settings or settings.fixed_model or not isinstance(baseline, Activations):
         return
-    if settings.inputs != COMPLETIONS and "activations" not in checkpoint.jobs:
+    if "model" not in checkpoint.sources:  # why is already among its problems
         return
     if model := language_model(plan, checkpoint):
         # Checkpoints write different completions, so each is run on the baseline's.

@@ -1,0 +1,187 @@
+"""Checkpoint folders as trainers save them, against transformers itself."""
+
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+from helpers import build, hub_model, public_data, write_jsonl
+from posteval.core.config.inference import RewardOptions, Running
+from posteval.core.errors import IncompleteError, InputError
+from posteval.core.inference.reward import RewardModel
+from posteval.core.inference.tokenizer import Tokenizer
+from posteval.core.plan.inference import Activations, Recording
+from posteval.core.plan.models import model_at
+from posteval.core.store.sources import Digests
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+
+SEQUENCES = [[1, 5, 9], list(range(4, 30)), [7, 7, 0, 8, 20, 21, 22, 4], list(range(29, 4, -1))]
+
+
+@pytest.fixture
+def save_llama(save_tokenizer):
+    def save(folder, seed=0, dtype=torch.float32, head="ForCausalLM", **saving):
+        sizes = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_labels": 1}
+        config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, initializer_range=0.3)
+        torch.manual_seed(seed)
+        model = getattr(transformers, f"Llama{head}")(config).to(dtype)
+        model.save_pretrained(folder, **saving)
+        save_tokenizer(folder)
+        return type(model).from_pretrained(folder, dtype=torch.float32)
+
+    return save
+
+
+def expected_logprobs(model, ids):
+    with torch.no_grad():
+        logits = model(torch.tensor([ids])).logits[0, :-1]
+    return -torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none").numpy()
+
+
+def planned(folder):
+    return model_at(Digests({}), str(folder), None, Running())
+
+
+def test_checkpoints_share_one_export_and_keep_their_own_weights(tmp_path, save_llama, open_model):
+    models = {
+        tmp_path / "plain": save_llama(tmp_path / "plain"),
+        tmp_path / "sharded": save_llama(tmp_path / "sharded", 1, torch.bfloat16, max_shard_size="5KB"),
+        tmp_path / "half": save_llama(tmp_path / "half", 2, torch.float16),
+    }
+    assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 2
+    for folder, model in models.items():
+        for ids, got in zip(SEQUENCES, open_model(folder).logprobs(SEQUENCES), strict=True):
+            np.testing.assert_allclose(got, expected_logprobs(model, ids), atol=1e-4)
+    [export] = {planned(folder).export.key: planned(folder).export for folder in models}.values()
+    assert open_model.store.open(export).facts["difference_from_torch"] < 1e-4
+    next((tmp_path / "sharded").glob("*.safetensors")).unlink()
+    with pytest.raises(IncompleteError, match=r"lacks model-0000\d-of"):
+        planned(tmp_path / "sharded")
+
+
+def test_probes_are_named_after_torch_modules(tmp_path, step, save_llama, open_model, ids_of):
+    model, seen = save_llama(step), {}
+    for name in ("model.layers.0.mlp", "model.layers.0", "model.norm"):
+        model.get_submodule(name).register_forward_hook(lambda _, __, out, name=name: seen.update({name: out}))
+    with torch.no_grad():
+        model(torch.tensor([ids_of("hello there")]))
+    (tmp_path / "texts.txt").write_text("hello there\nhello the rest")
+    probes = ("model.norm", "model.layers.?", "model.embed_tokens", "*.mlp")
+    job = Activations(planned(step), Digests({}).file(str(tmp_path / "texts.txt")), {}, Recording(probes=probes))
+    artifact = open_model.store.make(job)
+    assert list(artifact.facts["datasets"].values()) == ["model.embed_tokens", *seen, "logprobs"]
+    with h5py.File(artifact.path("activations.h5")) as file:
+        for name, states in seen.items():
+            np.testing.assert_allclose(file[f"probes/{name}"][0], states[0].mean(0), atol=1e-4)
+
+
+NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda weights: weights.pop(NORM), f"they lack {NORM}"),
+        (lambda weights: weights.update({"v_head.weight": torch.ones(3)}), "have left over v_head.weight"),
+        (lambda weights: weights.update({NORM: torch.ones(3)}), r"is \[3\], where its config.json calls for \[32\]"),
+        (lambda weights: weights.update({"lm_head.weight": weights[EMBEDDING] + 1}), "ties .* but they differ"),
+        (lambda weights: weights[NORM].fill_(float("nan")), "'logits' is not finite for sequence 1"),
+        (lambda weights: weights.update({"lm_head.weight": weights[EMBEDDING].clone()}), None),
+        (lambda weights: weights.update({"lm_head.weight": weights.pop(EMBEDDING)}), None),
+        (lambda weights: weights.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}), None),
+        (lambda weights: weights.update({f"_orig_mod.{name}": weights.pop(name) for name in list(weights)}), None),
+    ],
+)
+def test_every_weight_must_be_there_and_no_other(step, save_llama, open_model, edit, message):
+    expected = expected_logprobs(save_llama(step), SEQUENCES[0])
+    weights = safetensors.load((step / "model.safetensors").read_bytes())
+    edit(weights)
+    safetensors.save_file(weights, step / "model.safetensors")
+    if message:
+        with pytest.raises(InputError, match=message):
+            open_model(step).logprobs(SEQUENCES)
+    else:
+        np.testing.assert_allclose(open_model(step).logprobs(SEQUENCES)[0], expected, atol=1e-4)
+
+
+def test_weights_that_are_cut_short_are_incomplete(step, save_llama, open_model):
+    save_llama(step)
+    (step / "model.safetensors").write_bytes((step / "model.safetensors").read_bytes()[:-100])
+    with pytest.raises(IncompleteError, match="not a whole safetensors file"):
+        open_model(step)
+
+
+def test_a_deleted_checkpoint_keeps_its_key(tmp_path, step, save_llama, open_model):
+    save_llama(step)
+    (tmp_path / "texts.txt").write_text("abc\nde")
+    config = f"""
+        store = "{open_model.store.url}"
+        checkpoints.glob = "run/*"
+        inference = {{ model = ".", inputs = "texts.txt" }}
+    """
+    key = build(tmp_path, config).baseline.jobs["drift"].key
+    shutil.rmtree(step)
+    assert build(tmp_path, config).baseline.jobs["drift"].key == key
+
+
+def test_a_decoder_reward_model_scores_its_last_token(step, save_llama, open_model, ids_of):
+    model, texts = save_llama(step, head="ForSequenceClassification"), ["a" * 20, "bc" * 9 + "d", "short"]
+    got = RewardModel(open_model.store, planned(step), RewardOptions()).score([None] * 3, texts)
+    with torch.no_grad():
+        np.testing.assert_allclose(got, [model(torch.tensor([ids_of(t)])).logits.item() for t in texts], atol=1e-4)
+
+
+def test_quantised_weights_are_refused(step, save_llama):
+    save_llama(step)
+    config = json.loads((step / "config.json").read_text())
+    (step / "config.json").write_text(json.dumps(config | {"quantization_config": {"bits": 4}}))
+    with pytest.raises(InputError, match="quantised"):
+        planned(step)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+)
+def test_real_models_match_transformers(open_model, name):
+    folder, lines = hub_model(name), public_data("text/wikitext-2-valid.txt").read_text(encoding="utf-8").splitlines()
+    texts = [*[line for line in lines if line.strip()][:5], "In 2024, 12345 émigrés   paid $3.50 🙂\n\n"]
+    opened = open_model(folder)
+    sequences = opened.encode(texts)
+    assert sequences == transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for ids, got in zip(sequences, opened.logprobs(sequences), strict=True):
+        np.testing.assert_allclose(got, expected_logprobs(model, ids), atol=1e-3, rtol=0)
+
+
+@pytest.mark.hub
+def test_a_real_chat_template_renders_as_in_transformers():
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    asked, answer = [{"role": "user", "content": "What is 12 + 30?"}], {"role": "assistant", "content": "It is 42."}
+    ids, start = Tokenizer(planned(folder)).encode_response(asked, [answer])
+    assert ids == reference.apply_chat_template([*asked, answer])["input_ids"]
+    assert ids[:start] == reference.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.mark.hub
+def test_a_hub_embedder_reads_long_completions_to_their_end(step, infer):
+    import onnxruntime
+
+    folder = hub_model("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    texts = ["The answer is 42.", "So it goes on. " * 40, "word " * 600 + "cat", "word " * 600 + "a volcano erupts"]
+    write_jsonl(step / "rank_0.jsonl", [{"sample_id": "q", "output_text": text} for text in texts])
+    settings = 'inputs = "completions"\n[shards]\nfiles = "rank_*.jsonl"'
+    got = infer(settings, model='fixed_model = "Xenova/all-MiniLM-L6-v2"').tensors["outputs/last_hidden_state"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    session = onnxruntime.InferenceSession(folder / "onnx/model.onnx")
+    for row in (0, 1):
+        states = session.run(None, dict(tokenizer([texts[row]], return_tensors="np")))[0]
+        np.testing.assert_allclose(got[row], states[0].mean(axis=0), atol=1e-4)
+    assert np.abs(got[2] - got[3]).max() > 1e-3
