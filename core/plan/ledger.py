@@ -1,43 +1,74 @@
 """What the store remembers between runs, beside its artifacts: checkpoints, file hashes and failures."""
 
+import time
+from fnmatch import fnmatchcase
 from typing import Literal
 from urllib.parse import quote
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from posteval.core.errors import IncompleteError, PostevalError
+from posteval.core.config.inputs import Checkpoints
+from posteval.core.errors import IncompleteError, InputError, PostevalError, StoreError
 from posteval.core.plan.model import Plan, Record
-from posteval.core.store import Job, Store
+from posteval.core.store import Job, Store, fingerprint
 from posteval.core.store.sources import Digests
 
-DIGESTS = "digests.json"
+DIGESTS, RECORDS, FAILURES = "digests.json", "checkpoints", "failures"
+FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 60, 6 * 3600
 
 
 class Failure(BaseModel):
     status: Literal["failed", "incomplete"]
     message: str
+    bad_input: bool = False
+    circumstances: str = ""
+    """A hash of the configuration and of the input files' stamps, which the job's key leaves out."""
+    attempts: int = 1
+    at: float = 0.0
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        message = str(error) if isinstance(error, PostevalError) else f"{type(error).__name__}: {error}"
-        return cls(status="incomplete" if isinstance(error, IncompleteError) else "failed", message=message)
+        return cls(
+            status="incomplete" if isinstance(error, IncompleteError) else "failed",
+            message=str(error) if isinstance(error, PostevalError) else f"{type(error).__name__}: {error}",
+            bad_input=isinstance(error, InputError),
+        )
+
+    def is_due(self, job: Job, settings: str) -> bool:
+        """Whether a schedule should try again: at once after a change, and else ever more rarely, or on bad
+        input never."""
+        if self.circumstances != _circumstances(job, settings):
+            return True
+        rest = min(FIRST_REST_SECONDS * 2 ** (self.attempts - 1), LONGEST_REST_SECONDS)
+        return not self.bad_input and time.time() - self.at >= rest
 
 
 def read_digests(store: Store) -> Digests:
     return Digests(store.read_json(DIGESTS) or {})
 
 
-def read_records(store: Store) -> dict[str, Record]:
-    records = (Record.model_validate(store.read_json(f"checkpoints/{n}")) for n in store.names("checkpoints"))
-    return {record.checkpoint.name: record for record in records}
+def all_records(store: Store) -> list[Record]:
+    records = []
+    for name in store.names(RECORDS):
+        try:
+            records.append(Record.model_validate(store.read_json(f"{RECORDS}/{name}")))
+        except ValidationError:
+            raise StoreError(f"{store.url}/{RECORDS}/{name} is no checkpoint's record. Move it away.") from None
+    return records
+
+
+def read_records(store: Store, run: Checkpoints | None = None) -> dict[str, Record]:
+    """By name, those of this run: another that shares the store has checkpoints of the same names."""
+    return {r.checkpoint.name: r for r in all_records(store) if run is None or _is_of(run, r.checkpoint.url)}
 
 
 def remember(plan: Plan) -> None:
     """Note each planned checkpoint's files and finished artifacts, where they have changed."""
     store = plan.store
     store.create()
-    if plan.digests.remembered != read_digests(store).remembered:
-        store.write_json(DIGESTS, plan.digests.remembered)
+    known = read_digests(store).remembered
+    if (merged := known | plan.digests.remembered) != known:
+        store.write_json(DIGESTS, merged)
     for planned in plan.checkpoints.values():
         old = planned.record or Record(checkpoint=planned.checkpoint)
         finished = {slot: job.id for slot, job in planned.jobs.items() if store.find(job)}
@@ -48,17 +79,33 @@ def remember(plan: Plan) -> None:
         )
         content = new.model_dump(mode="json")
         if new.sources and content != old.model_dump(mode="json"):
-            store.write_json(f"checkpoints/{quote(planned.name, safe='')}.json", content)
+            where = fingerprint(planned.checkpoint.url)[:8]
+            store.write_json(f"{RECORDS}/{quote(planned.name, safe='')[:200]}-{where}.json", content)
             planned.record = new
 
 
-def record_failure(store: Store, job: Job, error: BaseException) -> Failure:
+def record_failure(store: Store, job: Job, error: BaseException, settings: str = "") -> Failure:
     """Keep the cause for `status` and the report. It counts only until the job has an artifact."""
-    failure = Failure.of(error)
-    store.write_json(f"failures/{job.kind}-{job.key}.json", failure.model_dump())
+    failure, before = Failure.of(error), read_failure(store, job)
+    failure.circumstances, failure.at = _circumstances(job, settings), time.time()
+    if before and before.circumstances == failure.circumstances:
+        failure.attempts = before.attempts + 1
+    store.write_json(failure_file(job.id), failure.model_dump())
     return failure
 
 
 def read_failure(store: Store, job: Job) -> Failure | None:
-    content = store.read_json(f"failures/{job.kind}-{job.key}.json")
+    content = store.read_json(failure_file(job.id))
     return content and Failure.model_validate(content)
+
+
+def failure_file(job_id: str) -> str:
+    return f"{FAILURES}/{job_id.replace('/', '-')}.json"
+
+
+def _circumstances(job: Job, settings: str) -> str:
+    return fingerprint([settings, [source.stamp for source in job.sources]])
+
+
+def _is_of(run: Checkpoints, url: str) -> bool:
+    return fnmatchcase(url, run.glob.replace("**/", "*")) if run.glob else url in run.paths

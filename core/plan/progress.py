@@ -1,8 +1,8 @@
 """A plan against the store: what is left to do, and how each checkpoint stands."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from posteval.core.plan.ledger import Failure, read_failure
 from posteval.core.plan.model import Plan, Slots
@@ -21,12 +21,12 @@ class Standing:
     """Slots."""
 
 
-def unfinished(plan: Plan, jobs: Iterable[Job]) -> list[Job]:
+def unfinished(plan: Plan, jobs: Iterable[Job], but: Container[str] = ()) -> list[Job]:
     """Those of the jobs, and of what they need, that can and must still be done: each once, after its needs."""
     found: dict[str, Job] = {}
 
     def visit(job: Job) -> None:
-        if job.id not in found and not plan.store.find(job) and not plan.is_lost(job):
+        if job.id not in found and job.id not in but and not plan.store.find(job) and not plan.is_lost(job):
             for need in job.needs:
                 visit(need)
             found[job.id] = job
@@ -57,3 +57,10 @@ def standing(plan: Plan, slots: Slots) -> Standing:
     elif open_slots:
         status = "deleted"
     return Standing(status, list(dict.fromkeys(failure.message for failure in failures)), list(open_slots))
+
+
+def errors_of(plan: Plan, summary: dict[str, Any]) -> list[tuple[str | None, str]]:
+    """Why work that was asked for could not finish, by checkpoint, or None for the whole run."""
+    asked = {getattr(slots, "name", None) for slots in asked_for(plan)}
+    errors = [(e["name"], message) for e in summary["checkpoints"] if e["name"] in asked for message in e["errors"]]
+    return errors + [(None, message) for message in summary["errors"]]

@@ -18,11 +18,12 @@ from pydantic import ValidationError
 from posteval import __version__
 from posteval.core.errors import StoreError
 from posteval.core.store.artifacts import FORMAT_VERSION, MANIFEST, Artifact, Draft, Finding, Manifest
-from posteval.core.store.files import cache_folder, filesystem, is_remote, unique_name, write_atomically
+from posteval.core.store.files import cache_folder, filesystem, is_remote, write_atomically, write_once
 from posteval.core.store.jobs import Job, Stored, fingerprint
+from posteval.core.store.owners import own_prefix, owned_name
 from posteval.core.store.sources import Source
 
-__all__ = ["Artifact", "Draft", "Finding", "Job", "Source", "Store", "Stored", "fingerprint"]
+__all__ = ["MARKER", "Artifact", "Draft", "Finding", "Job", "Source", "Store", "Stored", "fingerprint"]
 
 MARKER = "store.json"
 LIBRARIES = ("numpy", "pyarrow", "polars", "scipy", "torch", "onnxruntime", "h5py", "transformers")
@@ -82,9 +83,11 @@ class Store:
             self.make(need)
         started = time.perf_counter()
         with self._explained(), self._draft(job) as draft:
-            job.build(self, draft)
-            for source in job.sources:
-                source.require_unchanged()
+            try:
+                job.build(self, draft)
+            finally:  # a file that went or changed midway is the cause of whatever else was raised
+                for source in job.sources:
+                    source.require_unchanged()
             self._publish(job, draft, _manifest(job, draft, time.perf_counter() - started))
             shutil.rmtree(draft.parts, ignore_errors=True)
         return self.open(job)
@@ -105,6 +108,11 @@ class Store:
         with self._explained():
             write_atomically(f"{self.url}/{name}", content)
 
+    def write_once(self, name: str, content: bytes) -> bool:
+        """Whether this call was the one that wrote it."""
+        with self._explained():
+            return write_once(f"{self.url}/{name}", content)
+
     def names(self, folder: str) -> list[str]:
         """What one of the store's folders holds."""
         try:
@@ -123,9 +131,15 @@ class Store:
         """Where drafts are written: inside a local store, so that a rename publishes them."""
         return cache_folder() / "tmp" if is_remote(self.url) else Path(self.url, "tmp")
 
+    def discard_drafts(self) -> None:
+        """Those of this process, when it is about to exit without waiting for its jobs."""
+        for folder in self.scratch.glob(f"{own_prefix()}*"):
+            with suppress(OSError):  # renamed first, so that a job which is still running can't publish half of it
+                shutil.rmtree(folder.rename(self.scratch / owned_name()))
+
     @contextmanager
     def _draft(self, job: Job) -> Iterator[Draft]:
-        folder = self.scratch / unique_name()
+        folder = self.scratch / owned_name()
         folder.mkdir(parents=True)
         try:
             yield Draft(folder, parts=self.scratch / f"parts-{job.kind}-{job.key}")
@@ -138,7 +152,9 @@ class Store:
             manifest.folder = draft.folder.name
             for name in manifest.files:
                 filesystem(root).put_file(str(draft.path(name)), f"{root}/{manifest.folder}/{name}")
-            write_atomically(f"{root}/{MANIFEST}", manifest.model_dump_json(indent=1).encode())
+            content = manifest.model_dump_json(indent=1).encode()
+            if not write_once(f"{root}/{MANIFEST}", content) and not self.find(job):
+                write_atomically(f"{root}/{MANIFEST}", content)  # what was there is damaged
             return
         draft.path(MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
         Path(root).parent.mkdir(parents=True, exist_ok=True)

@@ -3,11 +3,16 @@
 import hashlib
 import os
 import uuid
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from stat import S_ISDIR
+from typing import Any
 
 import fsspec
 
 from posteval.core.errors import InputError
+from posteval.core.store.owners import owned_name
 
 
 def is_remote(url: str) -> bool:
@@ -35,12 +40,58 @@ def write_atomically(url: str, content: bytes) -> None:
         return
     path = Path(url)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{unique_name()}.tmp")
+    partial = path.with_name(f".{owned_name()}.tmp")
     try:
         partial.write_bytes(content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_once(url: str, content: bytes) -> bool:
+    """Write a file unless it exists, and say whether it was written. Of two writers, exactly one does."""
+    try:
+        if is_remote(url):
+            filesystem(url).pipe_file(url, content, mode="create")
+        else:
+            Path(url).parent.mkdir(parents=True, exist_ok=True)
+            with Path(url).open("xb") as file:
+                file.write(content)
+    except FileExistsError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    changed: float
+    """In seconds since the epoch."""
+
+
+def files_below(url: str) -> dict[str, Entry]:
+    """Every file in a folder, by its path there; or the one file, under "". Links to folders aren't followed."""
+    if is_remote(url):
+        remote = filesystem(url)
+        root = remote._strip_protocol(url)
+        return {
+            path.removeprefix(root).lstrip("/"): Entry(info["size"], _changed(remote, info))
+            for path, info in remote.find(url, detail=True).items()
+            if info["type"] == "file" and not path.endswith("/")
+        }
+    paths = [f"{folder}/{name}" for folder, _, names in os.walk(url) for name in names] or [url]
+    entries = {}
+    for path in paths:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            stat = os.stat(path)  # noqa: PTH116
+            if not S_ISDIR(stat.st_mode):
+                # Not the modification time, which `cp -p` and rsync set to the original's.
+                entries[path.removeprefix(url).lstrip("/")] = Entry(stat.st_size, stat.st_ctime)
+    return entries
+
+
+def _changed(remote: fsspec.AbstractFileSystem, info: dict[str, Any]) -> float:
+    return (info.get("LastModified") or remote.modified(info["name"])).timestamp()
 
 
 def cache_folder() -> Path:

@@ -61,8 +61,19 @@ class Job:
         return f"{self.kind}/{self.key}"
 
     @cached_property
-    def needs(self) -> tuple[Job, ...]:
+    def held(self) -> tuple[Job, ...]:
+        """The jobs among its fields."""
         return tuple(_within(Job, [getattr(self, field.name) for field in fields(self)]))
+
+    @cached_property
+    def needs(self) -> tuple[Job, ...]:
+        """Those that must be finished before it starts."""
+        return self.held
+
+    @cached_property
+    def input_bytes(self) -> int:
+        """A guess at its cost: the size of its files, and of those behind its largest need."""
+        return sum(source.size for source in self.sources) + max((need.input_bytes for need in self.needs), default=0)
 
     @cached_property
     def sources(self) -> tuple[Source, ...]:

@@ -1,0 +1,137 @@
+"""The commands for running unattended: backfill, serve, deploy and gc."""
+
+from collections import Counter
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from posteval.cli import running, terminal
+from posteval.cli.options import AsJson, ConfigPath
+from posteval.core.config import load_config
+from posteval.core.errors import InputError
+from posteval.core.operations.backfill import Steps
+from posteval.core.operations.gc import find_garbage, remove
+from posteval.core.operations.retries import retried
+from posteval.core.operations.sweep import Request, Sweep, config_file
+from posteval.core.plan import make_plan
+from posteval.core.plan.progress import asked_for
+from posteval.core.store import Store
+from posteval.flows import server
+
+EVERY_TEN_MINUTES = "*/10 * * * *"
+Cron = Annotated[str, typer.Option(metavar="EXPR", help="When to look for new checkpoints.")]
+Timezone = Annotated[str | None, typer.Option(metavar="ZONE", help="The cron's time zone.  [default: UTC]")]
+
+
+def backfill(
+    config: ConfigPath,
+    first: Annotated[int | None, typer.Option("--from", metavar="STEP", help="The first step.")] = None,
+    last: Annotated[int | None, typer.Option("--to", metavar="STEP", help="The last step, included.")] = None,
+    every: Annotated[int, typer.Option(metavar="N", help="Only steps that are multiples of N.")] = 1,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work, in order, and do none.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Evaluate a run's old checkpoints, coarse to fine. The report is usable midway."""
+    request = Request(config_file(config), backfill=Steps(first, last, every))
+    if dry_run:
+        raise typer.Exit(_list_work(Sweep(request), as_json))
+    plan, summary = running.carry_out(request)
+    (terminal.print_json if as_json else terminal.show_summary)(summary)
+    raise typer.Exit(running.exit_code(plan, summary))
+
+
+def serve(
+    config: ConfigPath,
+    cron: Cron = EVERY_TEN_MINUTES,
+    timezone: Timezone = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="For the server that it starts if none is given.")] = 4200,
+) -> None:
+    """Evaluate each new checkpoint on a schedule, on this machine, until stopped."""
+    settings = load_config(config)
+    Store(settings.store).create()
+    import prefect
+
+    from posteval.flows.deploy import deployments
+
+    served = deployments(config_file(config), settings.name, cron, timezone)
+    with ExitStack() as stack:
+        if server.api_url():
+            server.require_reachable()
+        else:
+            terminal.say("Starting a Prefect server.", console=terminal.err)
+            own = server.LocalServer(port)
+            stack.callback(own.stop)
+            stack.enter_context(server.using(own))
+            terminal.say(f"Prefect's UI is at {own.url.removesuffix('/api')}")
+        terminal.say(f"Evaluating the new checkpoints of {settings.name} at {cron!r}. Ctrl-C stops it.")
+        terminal.say(f"Report: {settings.store}/report.html")
+        prefect.serve(*served, print_starting_message=False)
+
+
+def deploy(
+    config: ConfigPath,
+    cron: Cron = EVERY_TEN_MINUTES,
+    timezone: Timezone = None,
+    cpu_pool: Annotated[str, typer.Option(metavar="NAME", help="The work pool of the flows.")] = "posteval-cpu",
+    gpu_pool: Annotated[str, typer.Option(metavar="NAME", help="The work pool of the GPU step.")] = "posteval-gpu",
+    no_gpu_pool: Annotated[bool, typer.Option("--no-gpu-pool", help="Keep GPU work within each flow run.")] = False,
+) -> None:
+    """Register the deployments and work pools on the Prefect server at PREFECT_API_URL."""
+    settings = load_config(config)
+    if not server.api_url():
+        raise InputError(
+            "There is no Prefect server to deploy to. Set PREFECT_API_URL, or on one machine use `posteval serve`."
+        )
+    if cpu_pool == gpu_pool and not no_gpu_pool:
+        raise InputError("The GPU step would queue behind the flow that waits for it. Use two pools, or --no-gpu-pool.")
+    server.require_reachable()
+    from posteval.flows.deploy import deployments, register
+
+    made = deployments(config_file(config), settings.name, cron, timezone, cpu_pool, None if no_gpu_pool else gpu_pool)
+    for deployment in made:
+        register(deployment)
+    rows = ((d.full_name, d.work_pool_name, cron if d.schedules else "on request") for d in made)
+    terminal.table(("deployment", "work pool", "runs"), rows)
+    terminal.say(f"Start these where posteval is installed and {config_file(config)} can be read:")
+    terminal.say(f"  prefect worker start --pool {cpu_pool}")
+    if not no_gpu_pool:
+        terminal.say(f"  prefect worker start --pool {gpu_pool} --limit 1")
+
+
+def gc(
+    config: ConfigPath,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")] = False,
+) -> None:
+    """Remove the store's abandoned and superseded files. Safe beside a running job."""
+    settings = load_config(config)
+    plan = retried(lambda: make_plan(settings), settings.execution.retry_delays)
+    garbage = find_garbage(plan)
+    counts, size = Counter[str](), 0
+    for item in garbage if dry_run else remove(plan.store, garbage):
+        terminal.say(f"{item.why:<10} {decimal(item.size):>10}  {item.url.removeprefix(f'{plan.store.url}/')}")
+        counts[item.why] += 1
+        size += item.size
+    what = " and ".join(f"{count:,} {why}" for why, count in counts.items())
+    done = "Would remove" if dry_run else "Removed"
+    terminal.say(f"{done} {what}, {decimal(size)} in all." if counts else "Nothing to remove.")
+
+
+def _list_work(sweep: Sweep, as_json: bool) -> int:
+    """Returns the exit code."""
+    work: list[dict[str, Any]] = [
+        {"checkpoint": name, "jobs": Counter(job.step for job in jobs)} for name, jobs in sweep.turns.items()
+    ]
+    problems = [(getattr(s, "name", None), str(problem)) for s in asked_for(sweep.plan) for problem in s.problems]
+    if as_json:
+        terminal.print_json({"work": work, "errors": [{"checkpoint": n, "message": m} for n, m in problems]})
+    else:
+        for turn in work:
+            jobs = ", ".join(f"{step} {count}" for step, count in turn["jobs"].items())
+            terminal.say(f"{turn['checkpoint'] or 'the whole run'}: {jobs}")
+        checkpoints = sum(name is not None for name in sweep.turns)
+        to_do = f"Jobs to do: {len(sweep.jobs):,}. Checkpoints with work: {checkpoints:,}. Nothing was changed."
+        terminal.say(to_do if work else "Nothing to do.")
+    terminal.show_errors(problems)
+    return 2 if problems else 0

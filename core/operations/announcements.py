@@ -1,0 +1,66 @@
+"""What is news in a summary. The store notes each item, so that of all sweeps only one ever announces it."""
+
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from posteval.core.store import Store, fingerprint
+
+ANNOUNCED = "announced"
+CHECK_FAILED, FINDING, WORK_FAILED = "posteval.check.failed", "posteval.finding.raised", "posteval.work.failed"
+# The summary has these in full elsewhere, where the findings gather them.
+_ELSEWHERE = ("check_failed", "check_invalid", "checkpoint_failed", "checkpoint_incomplete", "step_failed")
+
+
+@dataclass(frozen=True)
+class Announcement:
+    event: str
+    code: str
+    metric: str | None
+    checkpoints: tuple[str, ...]
+    message: str
+    """Of the last of the checkpoints."""
+    detail: str = ""
+    """What else tells it from others of its code and metric."""
+
+
+def news(store: Store, summary: dict[str, Any], awaited: Container[str] = ()) -> list[Announcement]:
+    """Take what nobody has announced. Like items come as one, so that a backfill raises no flood of alerts.
+
+    An `awaited` checkpoint may still be being written, so that it is incomplete is no news.
+    """
+    announced = set(store.names(ANNOUNCED))
+    taken: dict[Announcement, Announcement] = {}
+    for item in _items(summary, awaited):
+        kind = replace(item, checkpoints=(), message="")
+        # Too few prompts to settle a check is one problem, however many checkpoints follow.
+        name = fingerprint([summary["name"], kind, () if item.code == "check_unsettled" else item.checkpoints])
+        if name not in announced and store.write_once(f"{ANNOUNCED}/{name}", item.message.encode(errors="replace")):
+            earlier = taken[kind].checkpoints if kind in taken else ()
+            taken[kind] = replace(item, checkpoints=earlier + item.checkpoints)
+    return list(taken.values())
+
+
+def _items(summary: dict[str, Any], awaited: Container[str]) -> Iterator[Announcement]:
+    for check in summary["checks"]:
+        if check["result"] == "fail":
+            rule = f"{check['rule']} = {check['limit']}"
+            yield Announcement(
+                CHECK_FAILED, "check_failed", check["metric"], (check["checkpoint"],), check["message"], rule
+            )
+    for finding in summary["findings"]:
+        if finding["code"] not in _ELSEWHERE:
+            name, message = finding["checkpoint"], finding["message"]
+            where, detail = ((name,), "") if name else ((), _gist(message))
+            yield Announcement(FINDING, finding["code"], finding["metric"], where, message, detail)
+    for entry in summary["checkpoints"]:
+        if entry["errors"] and not (entry["status"] == "incomplete" and entry["name"] in awaited):
+            yield Announcement(WORK_FAILED, f"checkpoint_{entry['status']}", None, (entry["name"],), entry["errors"][0])
+    for message in summary["errors"]:
+        yield Announcement(WORK_FAILED, "step_failed", None, (), message, _gist(message))
+
+
+def _gist(message: str) -> str:
+    """Its words: the numbers move with every checkpoint, while the worry stays the same."""
+    return " ".join(re.findall(r"[^\W\d_]+", message))

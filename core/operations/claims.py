@@ -1,0 +1,63 @@
+"""Which artifacts are in use, for `gc`: a claim for each configuration, and a lease for each sweep at work."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from posteval.core.plan import Plan
+from posteval.core.store import Job, Store, fingerprint
+from posteval.core.store.owners import OWNED, is_abandoned, owned_name
+
+CLAIMS, LEASES = "configurations", "running"
+ARTIFACT_ID = re.compile(r"[a-z][a-z0-9_-]*/[0-9a-f]{32}")
+
+
+def planned_ids(plan: Plan) -> set[str]:
+    """Every artifact that the plan calls for, finished or not."""
+    ids: set[str] = set()
+    left: list[Job] = [job for slots in plan.all_slots() for job in slots.jobs.values()]
+    while left:
+        job = left.pop()
+        if job.id not in ids:
+            ids.add(job.id)
+            left += job.held
+    return ids
+
+
+def ids_in(value: Any) -> Iterator[str]:
+    """The artifacts that a manifest's inputs name."""
+    if isinstance(value, str) and ARTIFACT_ID.fullmatch(value):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from ids_in(item)
+
+
+def claim(plan: Plan, configuration: str) -> None:
+    """Replace what this configuration file called for before, unless part of it could not be planned."""
+    name, ids = f"{CLAIMS}/{fingerprint(configuration)}.json", planned_ids(plan)
+    before = set((plan.store.read_json(name) or {}).get("artifacts", ()))
+    if plan.problems:
+        ids |= before
+    if ids != before:
+        plan.store.write_json(name, {"configuration": configuration, "artifacts": sorted(ids)})
+
+
+@contextmanager
+def lease(store: Store, ids: Iterable[str]) -> Iterator[None]:
+    """Keep these while the work lasts, though the configuration be edited and run again meanwhile."""
+    name = f"{LEASES}/{owned_name()}.json"
+    store.write_json(name, {"since": time.time(), "artifacts": sorted(ids)})
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # gc takes it once this process has ended
+            store.remove(name)
+
+
+def live_leases(store: Store) -> dict[str, list[str]]:
+    """By file, the artifacts of each sweep whose process has not ended."""
+    leases = {name: store.read_json(f"{LEASES}/{name}") for name in store.names(LEASES) if OWNED.match(name)}
+    return {name: held["artifacts"] for name, held in leases.items() if held and not is_abandoned(name, held["since"])}

@@ -1,0 +1,65 @@
+"""What every flow shares: its names, a server when it is called without one, and how it says that work is left."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Flow
+from prefect.runtime import flow_run
+
+from posteval.core.config import load_config
+from posteval.core.errors import InputError, PostevalError
+from posteval.core.operations.sweep import Request, Sweep
+from posteval.flows.server import prefect_api
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+planned: ContextVar[Sweep | None] = ContextVar("planned", default=None)
+"""A sweep that the flow's caller has begun, to see whether there was any work."""
+
+
+class UnfinishedError(PostevalError):
+    """Some work failed. The rest is done, and is in the `summary` and the report."""
+
+    def __init__(self, errors: list[tuple[str | None, str]], summary: dict[str, Any]) -> None:
+        super().__init__(errors, summary)
+        self.errors, self.summary = errors, summary
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {error}" if name else error for name, error in self.errors]
+        return "\n".join(lines[:10]) + f"\nand {len(lines) - 10} more." * (len(lines) > 10)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
+class SelfServingFlow(Flow[P, R]):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with prefect_api():
+            return super().__call__(*args, **kwargs)
+
+
+def posteval_flow(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    # Parameters are taken as they come, so that a Path will do for `config`.
+    return lambda function: SelfServingFlow(
+        function, name=f"posteval-{name}", flow_run_name=run_name, persist_result=False, validate_parameters=False
+    )
+
+
+def run_name() -> str:
+    """As in "v7a: evaluate step-100"."""
+    given, what = flow_run.parameters, str(flow_run.flow_name).removeprefix("posteval-")
+    try:
+        name = load_config(given["config"]).name
+    except InputError:  # the flow is about to say why
+        name = str(given["config"])
+    names = given.get("checkpoints") or []
+    return " ".join([f"{name}: {what}", *names[:3], *[f"and {len(names) - 3} more"] * (len(names) > 3)])
+
+
+def prepared(request: Request) -> Sweep:
+    if (sweep := planned.get()) is None or sweep.request != request:
+        sweep = Sweep(request)
+        sweep.begin()
+    return sweep

@@ -1,0 +1,54 @@
+"""Handing GPU work to its own deployment. A work pool takes flow runs, never single tasks."""
+
+import time
+from uuid import UUID
+
+from prefect import get_client, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import FlowRun, WorkerStatus
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled
+
+from posteval.core.errors import PostevalError
+from posteval.tasks.work import Work, stopping
+
+POLL_SECONDS = 1
+
+
+@task(name="GPU step", task_run_name="GPU step: {work.label}", cache_policy=NO_CACHE, persist_result=False)
+def on_gpu_pool(work: Work, deployment: str, config: str, wait_seconds: float) -> list[str]:
+    """Run the deployment on these jobs, and fail if it does."""
+    ids = [job.id for job in work.jobs if all(map(work.store.find, job.needs))]
+    if not ids:
+        return []
+    parameters = {"config": config, "artifacts": ids, "checkpoints": list(work.checkpoints)}
+    try:
+        started: FlowRun = run_deployment(deployment, parameters=parameters, timeout=0)  # type: ignore[assignment]
+    except ObjectNotFound:
+        raise PostevalError(f"There is no deployment {deployment!r}. Run `posteval deploy` again.") from None
+    run = _await(started.id, wait_seconds)
+    if run.state and not run.state.is_completed():
+        raise PostevalError(f"The GPU step {run.name!r} ended as {run.state.name}: {run.state.message}")
+    return ids
+
+
+def _await(run_id: UUID, wait_seconds: float) -> FlowRun:
+    """Until it ends. It may queue behind others for as long as it must, but not in a pool with no worker."""
+    served, stop = time.monotonic(), stopping.get()
+    with get_client(sync_client=True) as client:
+        while (run := client.read_flow_run(run_id)).state and not run.state.is_final():
+            if stop and stop.is_set():
+                raise PostevalError("The run was stopped.")
+            pool = run.work_pool_name
+            if not pool or any(w.status == WorkerStatus.ONLINE for w in client.read_workers_for_work_pool(pool)):
+                served = time.monotonic()
+            elif time.monotonic() - served >= wait_seconds:
+                message = (
+                    f"No worker has served the work pool {pool!r} for {wait_seconds:g} s. Start one with "
+                    f"`prefect worker start --pool {pool}`, or raise execution.worker_wait_seconds."
+                )
+                client.set_flow_run_state(run_id, Cancelled(message=message), force=True)
+                raise PostevalError(message)
+            time.sleep(POLL_SECONDS)
+    return run
