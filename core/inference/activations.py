@@ -31,13 +31,12 @@ from posteval.core.inference.session import Array, Session, Tensors, inputs_of
 from posteval.core.inference.text import TextRunner, predicts_tokens, require_token_input, token_input
 from posteval.core.inference.tokenizer import Tokenizer
 from posteval.core.inference.weights import load_graph
-from posteval.core.plan.inference import ACTIVATIONS, Recording
+from posteval.core.plan.inference import ACTIVATIONS, INDEX, Recording
 from posteval.core.plan.models import Model
 from posteval.core.records import format_suffix
 from posteval.core.rollouts import table as rollouts
 from posteval.core.store import Artifact, Draft, Source, Store
 
-INDEX = "index.parquet"
 BATCH_ROWS = {"cpu": 64, "cuda": 1024}
 BATCH_BYTES = 64 << 20
 # Texts are sorted by length within a block. One is held in memory until all of its rows are done.

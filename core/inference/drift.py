@@ -21,8 +21,7 @@ from scipy.special import log_softmax
 
 from posteval.core.arrays import Floats, Groups, Ints
 from posteval.core.errors import InputError, suggest
-from posteval.core.inference.activations import INDEX
-from posteval.core.plan.inference import ACTIVATIONS
+from posteval.core.plan.inference import ACTIVATIONS, INDEX
 from posteval.core.store import Artifact, Draft
 
 SCHEMA = pa.schema(
@@ -73,9 +72,13 @@ def compare(before: h5py.Dataset, after: h5py.Dataset, cka_rows: int) -> dict[st
         change += float(np.vdot(y, y))
     narrow = width <= min(WIDEST, rows)
     chosen = np.arange(rows) if narrow else _sample(rows, cka_rows)
-    xy, xx, yy = _feature_products(before, after) if narrow else _row_products(before, after, chosen)
+    if change:
+        xy, xx, yy = _feature_products(before, after) if narrow else _row_products(before, after, chosen)
+    else:  # a frozen layer, or the baseline itself: all that matters is whether its rows differ at all
+        first = _matrix(before, slice(0, 1))
+        xy = xx = yy = float(any((block != first).any() for block in _blocks(before)))
     return {
-        "cka": (min(1.0, xy / sqrt(xx * yy)) if change else 1.0) if xx and yy else None,
+        "cka": min(1.0, xy / sqrt(xx * yy)) if xx and yy else None,
         "relative_change": sqrt(change / size) if size else None,
         "rows": rows,
         "cka_rows": len(chosen),

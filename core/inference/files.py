@@ -88,7 +88,10 @@ def path_or_hub(name: str, folder: str | None, *, weights: bool = True) -> str:
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".onnx", ".safetensors"))
     if not is_hub_name or filesystem(url).exists(url):
         return url
-    return str(_cached(name, weights) or _download(name, url, weights))
+    if cached := _cached(name, weights):
+        return str(cached)
+    # Inside a folder that exists, it is a mistyped path, and no business of the hub's.
+    return url if filesystem(url).isdir(url.rpartition("/")[0]) else str(_download(name, url, weights))
 
 
 def _cached(name: str, weights: bool) -> Path | None:

@@ -19,6 +19,7 @@ Ids = Sequence[int] | Array
 # Attention's memory grows with the square of this. `context` overrides it.
 LONGEST_WINDOW = 4096
 TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
+# Every batch reads all the weights, which costs about as much as this share of the budget does in tokens.
 MOST_PADDING = 0.1
 CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", "seq_length")
 # Their position tables start with two rows that no token uses.
@@ -57,16 +58,17 @@ def spans(length: int, context: int, head: int, tail: int, overlap: bool) -> Ite
         start, done = stop - overlap * (room // 2), stop
 
 
-def batches(lengths: Sequence[int], budget: int, most_rows: int, padding: float) -> Iterator[list[int]]:
+def batches(lengths: Sequence[int], budget: int, most_rows: int, most_padding: int) -> Iterator[list[int]]:
     """Indices in batches of like length, longest first so that a lack of memory shows at once."""
     batch: list[int] = []
+    width = padding = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        width = lengths[batch[0]] if batch else 0
-        if batch and (
-            len(batch) == most_rows or (len(batch) + 1) * width > budget or lengths[index] < (1 - padding) * width
-        ):
+        padding += width - lengths[index]
+        if batch and (len(batch) == most_rows or (len(batch) + 1) * width > budget or padding > most_padding):
             yield batch
             batch = []
+        if not batch:
+            width, padding = lengths[index], 0
         batch.append(index)
     if batch:
         yield batch
@@ -182,7 +184,7 @@ class TextRunner:
         if self.rows.size:
             budget = most_rows * self.context
         shapes: dict[str, tuple[int, ...]] = {}
-        planned = list(batches(lengths, budget, most_rows, MOST_PADDING if self._can_pad else 0))
+        planned = list(batches(lengths, budget, most_rows, int(MOST_PADDING * budget) * self._can_pad))
         done = self.session.overlapped(self._run_explained, ([windows[index] for index in batch] for batch in planned))
         for results, batch in zip(done, planned, strict=True):
             for place, index in enumerate(batch):

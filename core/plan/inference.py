@@ -14,6 +14,7 @@ from posteval.core.store import Draft, Job, Source, Store
 __all__ = ["Model", "language_model", "model_reward", "plan_activations", "plan_drift", "reward_model"]
 
 ACTIVATIONS = "activations.h5"
+INDEX = "index.parquet"
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,10 @@ def plan_activations(plan: Plan, checkpoint: CheckpointPlan) -> None:
 def plan_drift(plan: Plan, checkpoint: CheckpointPlan) -> None:
     settings = plan.config.inference
     baseline = plan.baseline.jobs.get("activations") if plan.baseline else None
-    # What is kept of a deleted baseline under other settings can't be compared with anything new.
-    if not settings or settings.fixed_model or not isinstance(baseline, Activations):
+    if not settings or settings.fixed_model or not plan.baseline:
+        return
+    # A baseline that was deleted before it ran under these settings can't be compared with.
+    if not isinstance(baseline, Activations) or plan.baseline.is_lost(baseline):
         return
     if "model" not in checkpoint.sources:  # why is already among its problems
         return

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import fsspec
 import numpy as np
 import pytest
 import typer
@@ -53,6 +54,25 @@ def test_results_outlive_the_baseline_and_later_drift_still_works(tmp_path, run,
     change = plan.store.open(plan.checkpoints["step-3"].jobs["drift"]).manifest.metrics
     expected = np.linalg.norm(third(X).y - run[0](X).y) / np.linalg.norm(run[0](X).y)
     assert change["drift/relative_change/outputs/y"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_baseline_deleted_before_these_settings_gives_no_drift(tmp_path, run, infer):
+    infer('inputs = "x.npy"')
+    shutil.rmtree(tmp_path / "run/step-1")
+    jobs = infer('inputs = "x.npy"\nprobes = ["hidden"]').plan.checkpoints["step-2"].jobs
+    assert set(jobs) == {"activations"}
+
+
+def test_models_and_inputs_may_be_on_an_object_store(tmp_path, run, infer):
+    bucket = f"memory://{tmp_path}"
+    fsspec.filesystem("memory").put(str(tmp_path), bucket, recursive=True)
+    got = infer(f'inputs = "{bucket}/x.npy"', checkpoints=f'paths = ["{bucket}/run/step-2"]')
+    np.testing.assert_allclose(got.tensors["outputs/y"], run[1](X).y, atol=1e-5)
+
+
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(run, infer):
+    with pytest.raises(InputError, match=r"run/step-9 does not exist\. Check"):
+        infer('inputs = "x.npy"', model='fixed_model = "run/step-9"')
 
 
 def test_one_broken_checkpoint_stops_no_other(tmp_path, run):

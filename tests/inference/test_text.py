@@ -34,7 +34,6 @@ def test_logprobs_are_in_input_order_whatever_the_batch(step, save_language_mode
 
 
 def test_texts_of_3_and_8_tokens_in_one_batch_score_no_pad(step, save_language_model, open_model, monkeypatch):
-    monkeypatch.setattr("posteval.core.inference.text.MOST_PADDING", 1)
     model, sequences = save_language_model(step), [[5, 6, 7], [4, 9, 0, 11, 12, 13, 14, 15]]
     opened, shapes = open_model(step), []
     opened.logprobs(sequences)
@@ -75,10 +74,11 @@ def test_every_token_belongs_to_one_window(more, context, head, tail, overlap):
 @settings(derandomize=True, database=None)
 @given(st.lists(st.integers(1, 50)), st.integers(1, 120), st.integers(1, 9))
 def test_batches_hold_each_text_once_within_the_budget(lengths, budget, most):
-    made = list(batches(lengths, budget, most, 0.1))
+    made = list(batches(lengths, budget, most, 12))
     assert sorted(index for batch in made for index in batch) == list(range(len(lengths)))
-    for batch in made:
-        assert len(batch) == 1 or (len(batch) <= most and len(batch) * max(lengths[i] for i in batch) <= budget)
+    for batch in ([lengths[index] for index in batch] for batch in made if len(batch) > 1):
+        assert len(batch) <= most
+        assert len(batch) * max(batch) <= min(budget, sum(batch) + 12)
 
 
 def test_an_undeclared_context_is_found_by_trial(step, save_language_model, open_model):
