@@ -129,7 +129,7 @@ class PolicyMargins(Job):
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.preference.measures import write_policy
 
-        reference = self.reference and store.open(self.reference)
+        reference = store.open(self.reference) if self.reference else None
         write_policy(out, store.open(self.pairs), store.open(self.policy), reference, self.beta)
 
 

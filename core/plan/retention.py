@@ -154,7 +154,7 @@ class Losses(Job):
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.retention.losses import write_losses
 
-        sections = self.sections and store.open(self.sections)
+        sections = store.open(self.sections) if self.sections else None
         write_losses(out, self.part, store.open(self.scored), sections, self.breakdown)
 
 

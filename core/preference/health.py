@@ -36,6 +36,7 @@ class Health:
     contradicted: Ints
     """The rejected answer has the higher score."""
     tied_scores: Ints
+    no_prompt: Ints
     chosen_longer: int
     rejected_longer: int
     length_bias: Estimate
@@ -63,6 +64,7 @@ def dataset_health(dataset: PreferenceDataset) -> Health:
         identical=np.flatnonzero(same),
         contradicted=np.flatnonzero(chosen < rejected),
         tied_scores=np.flatnonzero(chosen == rejected),
+        no_prompt=np.flatnonzero(dataset.lengths("prompt") == 0),
         chosen_longer=int(np.count_nonzero(longer > 0)),
         rejected_longer=int(np.count_nonzero(longer < 0)),
         length_bias=mean((distinct[distinct != 0] > 0).astype(np.float64), share=True),

@@ -101,7 +101,8 @@ def write_agreement(out: Draft, pairs: Artifact, rewards: Mapping[str, Artifact]
                 reward for reward, weight in stack.weights.items() if weight and not part.weights.get(reward)
             ]
 
-    measures, out.facts["scorers"] = {}, []
+    measures: dict[str, Floats] = {}
+    out.facts["scorers"] = []
     for (kind, name), comparison in scorers.items():
         figures = _figures(dataset, comparison)
         estimates = {figure: _estimate(dataset, values, figure).model_dump() for figure, values in figures.items()}

@@ -104,7 +104,7 @@ def _pair(record: Record, roles: dict[str, str], *, untyped: bool, chat: bool) -
     if roles.get("prompt") == "instruction" and record.get("input"):  # as Alpaca has it
         prompt = f"{prompt}\n{record['input']}"
     if not is_messages(chosen) and not is_messages(rejected):
-        prompt, chosen, rejected = _without_prompt(prompt, chosen, rejected, implicit="prompt" not in roles)
+        prompt, chosen, rejected = _without_prompt(prompt, chosen, rejected, implicit=value.get("prompt") is None)
     answers = [(chosen, _number(value.get("chosen_score"))), (rejected, _number(value.get("rejected_score")))]
     if "label" in roles:
         if (label := _number(value["label"])) not in (1, 2) or label is True:

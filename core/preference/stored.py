@@ -70,7 +70,10 @@ def _remarks(health: Health, places: list[str]) -> Iterator[tuple[str | None, st
         return f"{len(rows):,} of {len(places):,} pairs {what} (the first at {places[rows[0]]})."
 
     bias, agreement = health.length_bias, health.agreement
+    # Where most lack one, it is likely there, under a name that the reader doesn't know.
+    unprompted = "prompts_missing" if 2 * len(health.no_prompt) > len(places) else None
     for code, rows, what, advice in (
+        (unprompted, health.no_prompt, "have no prompt", " If a field holds it, name it in preference.fields.prompt."),
         ("identical_answers", health.identical, "have the same answer twice", " No model can win those."),
         ("scores_contradict_label", health.contradicted, "score the rejected answer higher", " The label is used."),
         (None, health.tied_scores, "give both answers the same score", ""),

@@ -258,3 +258,9 @@ def test_health_reaches_the_summary(tmp_path, pairs):
     assert [f["code"] for f in summary["findings"]] == ["identical_answers", "scores_contradict_label", "length_bias"]
     for words in ("1 of 27 pairs are duplicates", "line 25", "1 rows of pairs were skipped", "no language model"):
         assert words in said(summary)
+
+
+def test_a_prompt_under_an_unknown_name_is_not_dropped_in_silence(tmp_path, pairs):
+    write_jsonl(pairs, [{"task": row["prompt"], "chosen": row["chosen"], "rejected": row["rejected"]} for row in ROWS])
+    assert [finding["code"] for finding in summarise(tmp_path, PAIRS)["findings"]] == ["prompts_missing"]
+    assert not summarise(tmp_path, PAIRS + 'fields.prompt = "task"')["findings"]
