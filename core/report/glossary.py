@@ -39,17 +39,17 @@ METRICS = {
     "(?:groups|covariance)/phantom_fraction": Term(
         "Phantom groups", _GROUPS, 0, "Dead, yet float32 round-off gives a trainer something to follow."
     ),
-    "variance_share/(.+)": Term("Share of the signal from {}", "share of variance in groups"),
+    "variance_share/(.+)": Term("Share of the signal from {}", "share of variance"),
     "pressure/has_reasoning": Term(
-        "Pressure on reasoning", "covariance with the total", 0, "Below 0, a prompt's silent rollouts earn more."
+        "Pressure on reasoning", "cov. with the total", 0, "Below 0, a prompt's silent rollouts earn more."
     ),
-    "pressure/(.+)": Term("Pressure on {}", "covariance with the total", 0, "Above 0 the stack pushes it up."),
+    "pressure/(.+)": Term("Pressure on {}", "cov. with the total", 0, "Above 0 the stack pushes it up."),
     "covariance/rms": Term("Strength of the push", "RMS of the covariance", 0, "Cov(reward, endpoint) in each group."),
     "covariance/active_fraction": Term("Active groups", _GROUPS, 0, "Those whose reward points somewhere."),
     "covariance/agreement/(.+)": Term("Agreement of {} with the total", "cosine", 0, "Below 0 it is traded away."),
     "covariance/move_rms": Term("Size of the move", "RMS since the checkpoint before"),
     "covariance/move_cosine_net": Term(
-        "Move along the push", "net cosine", 0, "Above 0, the endpoints went where the checkpoint before pointed."
+        "Move along the push", "net cosine", 0, "Above 0, it went where the reward pointed."
     ),
     "covariance/move_cosine(.*)": Term("Move along the push, uncorrected", "cosine"),
     "audit/margin": Term("Margin over the shortcut", "intended − shortcut", 1, "Below 0, the shortcut is paid more."),
@@ -62,7 +62,7 @@ METRICS = {
     "validation/loss": Term("Validation loss", "nats per token", -1, "On the task that it is learning."),
     "(retention|validation)/bits_per_byte": Term("Bits per byte, {}", "bits per byte", -1),
     "(retention|validation)/perplexity": Term("Perplexity, {}", "perplexity", -1),
-    "preference/accuracy": Term("Preference accuracy", _PAIRS, 1, "The margin favours the chosen answer."),
+    "preference/accuracy": Term("Preference accuracy", _PAIRS, 1, "The chosen answer wins. Chance is 0.5."),
     "preference/raw_accuracy": Term("Accuracy without a reference", _PAIRS, 1),
     "preference/tie_fraction": Term("Tied pairs", _PAIRS),
     "preference/margin": Term("Preference margin", "chosen − rejected", 1),

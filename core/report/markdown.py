@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from textwrap import shorten
 
 from posteval.core.report.overview import Json, Overview, is_clear
 from posteval.core.report.words import interval, number
 
-# With these limits the whole fits in a GitHub comment, which takes 65,536 characters.
 MOST_ITEMS = 12
 LONGEST_TEXT = 600
 MARKS = {"pass": "✅", "warn": "⚠️", "fail": "❌"}
@@ -31,7 +29,8 @@ def markdown(summary: Json) -> str:
 
 def text(value: object) -> str:
     """Anything as one line of plain text. It must not start a line, where more characters are special."""
-    line = shorten(_CONTROL.sub(" ", str(value)), LONGEST_TEXT, placeholder=" …")
+    line = " ".join(_CONTROL.sub(" ", str(value)).split())
+    line = line[:LONGEST_TEXT] + " …" * (len(line) > LONGEST_TEXT)
     line = _MENTION.sub("\\1\u2060", line).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _SPECIAL.sub(r"\\\g<0>", line)
 

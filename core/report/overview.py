@@ -146,10 +146,10 @@ class Overview:
 
     def key_metrics(self, most: int) -> list[str]:
         """The reward, what the gravest findings and the recommendation rest on, and then the usual ones."""
-        worrying = [worry.findings[0]["metric"] for worry in self.worries if worry.code in LASTING]
-        best_of = [metric for metric in self.readings if metric.startswith("pass@")][-1:]
+        worrying = [worry.findings[0]["metric"] for worry in self.worries if worry.code in (*LASTING, "check_failed")]
+        best_of = [metric for metric in self.readings if metric.startswith("pass@") and self.main_reward != TOTAL]
         keep_by = (self.summary["recommended"] or {}).get("metric")
-        wanted = [TOTAL, *worrying[:1], keep_by, *worrying[1:], *USUAL_KEY_METRICS, *best_of]
+        wanted = [TOTAL, *worrying[:1], keep_by, *worrying[1:], *USUAL_KEY_METRICS, *best_of[-1:]]
         wanted = [self.main_reward if metric == TOTAL else metric for metric in wanted]
         return ([metric for metric in dict.fromkeys(wanted) if metric in self.readings] or list(self.readings))[:most]
 

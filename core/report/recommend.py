@@ -22,7 +22,7 @@ LASTING_FAULTS = {
     "reasoning_collapse": "it reasons less",
     "forgetting": "it has begun to forget",
     "reward_gamed": "it games the reward",
-    "regression": "it has regressed",
+    "regression": "a score got worse",
     "chosen_logprob_fell": "it finds the chosen answers less likely",
 }
 OWN_FAULTS = {
@@ -31,6 +31,7 @@ OWN_FAULTS = {
     "missing_rank": "a shard of its rollouts is missing",
 }
 MOST_NAMED = 3
+MOST_RUNNERS_UP = 10
 
 
 def recommend(history: History, findings: list[Finding]) -> dict[str, Any] | None:
@@ -99,29 +100,42 @@ def _why_too_few(candidates: list[Results], metric: str) -> str:
 
 def _undecided(metric: str, reason: str) -> dict[str, Any]:
     message = f"No checkpoint can be recommended: {reason}".strip()
-    return {"name": None, "metric": metric, "estimate": None, "ties": [], "faults": [], "message": message}
+    choice = {"name": None, "metric": metric, "estimate": None, "best": None}
+    return choice | {"ties": [], "faults": [], "message": message}
 
 
 def _choice(
     history: History, findings: list[Finding], metric: str, why: str, candidates: list[Results]
 ) -> dict[str, Any]:
+    """The best; or, where that has a fault, the best of its ties that has none."""
     sign = direction(metric, history.config) or 1
     levels = _levels(history, metric, candidates)
     candidates = [results for results in candidates if results.name in levels]
     # Of equals, the earliest: it has had the least time to go wrong in ways that nothing here measures.
-    best = max(candidates, key=lambda results: round(sign * levels[results.name] / ROUND_OFF))
-    others = [results for results in candidates if results is not best]
-    ties = [results.name for results in others if not _differs(history, metric, best, results, len(others))]
-    faults = list(dict.fromkeys(_faults(history, findings, best)))
+    best, *rest = sorted(candidates, key=lambda results: -round(sign * levels[results.name] / ROUND_OFF))
 
-    estimate = best.estimates[metric]
-    message = f"Keep {best.name}: it has the {'highest' if sign > 0 else 'lowest'} {metric}{why}, {interval(estimate)}"
-    if ties:
-        message += f", though it can't be told apart from {_listed(ties, 'or')}"
-    elif others and estimate.n:
-        message += ", and is ahead of every other beyond noise"
-    message += f". But {_listed(faults, 'and')}." if faults else "."
-    choice = {"name": best.name, "metric": metric, "estimate": estimate.model_dump()}
+    def ties_of(chosen: Results) -> list[str]:
+        others = [results for results in candidates if results is not chosen]
+        return [results.name for results in others if not _differs(history, metric, chosen, results, len(others))]
+
+    ties, faults = ties_of(best), list(dict.fromkeys(_faults(history, findings, best)))
+    runners_up = [results for results in rest if results.name in ties][:MOST_RUNNERS_UP] if faults else []
+    top = f"the {'highest' if sign > 0 else 'lowest'}"
+    if keep := next((results for results in runners_up if not any(_faults(history, findings, results))), None):
+        message = (
+            f"Keep {keep.name}: its {metric}{why}, {interval(keep.estimates[metric])}, can't be told apart from "
+            f"{top}. That is {best.name}'s, but {_listed(faults, 'and')}."
+        )
+        ties, faults = ties_of(keep), []
+    else:
+        keep = best
+        message = f"Keep {best.name}: it has {top} {metric}{why}, {interval(best.estimates[metric])}"
+        if ties:
+            message += f", though it can't be told apart from {_listed(ties, 'or')}"
+        elif rest and best.estimates[metric].n:
+            message += ", and is ahead of every other beyond noise"
+        message += f". But {_listed(faults, 'and')}." if faults else "."
+    choice = {"name": keep.name, "metric": metric, "estimate": keep.estimates[metric].model_dump(), "best": best.name}
     return choice | {"ties": ties, "faults": faults, "message": message}
 
 

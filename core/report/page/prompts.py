@@ -45,10 +45,12 @@ def prompt_views(overview: Overview, history: History) -> list[Json]:
     scored = {r.name: r for r in history.checkpoints if {"rollouts", "scores"} <= r.artifacts.keys()}
     if not scored:
         return []
-    questions = list(_questions(overview, history, list(scored))) if overview.window == 1 else []
-    views = [_paired(history, q, scored[q.before], scored[q.after]) for q in questions]
+    questions = _questions(overview, history, list(scored))
+    views = [view for q in questions if (view := _paired(history, q, scored[q.before], scored[q.after]))["prompts"]]
     latest = list(scored.values())[-min(overview.window, MOST_POOLED_CHECKPOINTS) :]
-    views = [view for view in views if view["prompts"]] or [_unpaired(latest)]
+    # Checkpoints that draw their own prompts share a few by chance.
+    if all(2 * view["total"] < latest[-1].artifacts["rollouts"].facts["prompts"] for view in views):
+        views.append(_unpaired(latest))
     return [_bounded(view, MOST_BYTES // len(views)) for view in views]
 
 
@@ -85,9 +87,10 @@ def _paired(history: History, question: Question, before: Results, after: Result
     return {
         "metric": question.metric,
         "title": f"{question.metric}: {before.name} → {after.name}",
-        "about": f"Of {count(len(table), 'shared prompt')}, {fell:,} fell and {rose:,} rose; {sure:,} of them changed "
-        "by more than sampling would.",
+        "about": f"Of {count(len(table), 'shared prompt')}, {fell:,} fell and {rose:,} rose. "
+        f"Taken one at a time, {sure or 'none'} changed by more than sampling would.",
         "order": "that got worse most" if question.worse else "that changed most",
+        "paired": True,
         "sign": sign,
         "total": len(table),
         "prompts": prompts,
@@ -109,7 +112,7 @@ def _unpaired(latest: Sequence[Results]) -> Json:
         "title": latest[0].name + f" to {latest[-1].name}" * (len(latest) > 1),
         "about": "There are no two checkpoints with enough prompts in common to set side by side.",
         "order": "with the lowest total reward",
-        "sign": 1,
+        "paired": False,
         "total": total,
         "prompts": prompts[:MOST_PROMPTS],
     }

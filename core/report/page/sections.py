@@ -98,7 +98,8 @@ def _breakdowns(overview: Overview, whole: str) -> Iterator[Chart]:
             columns.setdefault(parts[1], {})[metric] = parts[2]
     for column, values in columns.items():
         if 1 < len(values) <= MOST_LINES:
-            yield Chart(list(values), f"{term(whole).title}, by {column}", [f"{column} = {v}" for v in values.values()])
+            by = "which answer is longer" if column == "longer" else column
+            yield Chart(list(values), f"{term(whole).title}, by {by}", list(values.values()))
 
 
 def _rewards(overview: Overview) -> Iterator[Chart]:
@@ -110,7 +111,7 @@ def _rewards(overview: Overview) -> Iterator[Chart]:
         passes = [metric for metric in overview.readings if metric.startswith("pass@")]
         if len(passes) > 1:
             labels = [metric.partition("/")[0] for metric in (passes[0], passes[-1])]
-            meaning = "Where only the first rises, training sharpened what the model could already do."
+            meaning = "If only pass@1 rises, it learned reliability, not reach."
             yield Chart([passes[0], passes[-1]], "One try, and the best of all", labels, meaning)
     yield from map(Chart.of, ("text/reasoning_fraction", "text/length"))
 
@@ -151,7 +152,6 @@ def _preference(overview: Overview) -> Iterator[Chart]:
     sides = ["preference/chosen_logprob", "preference/rejected_logprob"]
     meaning = "The margin can grow while both answers lose probability."
     yield Chart(sides, "Log-probability of the answers", ["chosen", "rejected"], meaning, change=True)
-    yield Chart.of("preference/margin")
 
 
 _LEADS = dict(zip(SECTIONS, (_rewards, _signal, _audit, _drift, _retention, _preference), strict=True))

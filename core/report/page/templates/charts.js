@@ -3,6 +3,7 @@
   // Okabe and Ito's colours. Each line of a chart has its own marker too, so colour is never the only cue.
   const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c"];
   const MARKERS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "star"];
+  const SHADES = [[0, "#f3f7fa"], [0.5, "#7fbbe0"], [1, "#06365c"]];
   const MOST_MARKED = 40;
   const MOST_BANDS = 3;
 
@@ -54,8 +55,8 @@
     if (series.window > 1) {
       const smooth = movingMean(y, series.window);
       const means = smooth.map((mean, i) => `${text[i]}<br>mean of ${series.window} around it: ${number(mean)}`);
-      const dots = { ...shared, y, hovertext: means, mode: "markers", marker: { color, size: 3.5, opacity: 0.3 } };
-      return [...(spec.spark ? [] : [dots]), { ...line, y: smooth, hovertext: means }];
+      const dots = { ...shared, y, hovertext: means, mode: "markers", marker: { color, size: spec.spark ? 2 : 4, opacity: 0.3 } };
+      return [dots, { ...line, y: smooth, hovertext: means }];
     }
     const marker = { color, size: spec.spark ? 4 : 6, symbol: MARKERS[index % MARKERS.length] };
     const drawn = [{ ...line, y, hovertext: text, marker, mode: x.length > MOST_MARKED ? "lines" : "lines+markers" }];
@@ -66,7 +67,7 @@
     } else if (bounded.length && spec.metrics.length <= MOST_BANDS) {
       const back = bounded.toReversed();
       const outline = { x: [...bounded, ...back].map((i) => x[i]), y: [...bounded.map((i) => high[i]), ...back.map((i) => low[i])] };
-      drawn.unshift({ ...shared, ...outline, mode: "none", fill: "toself", fillcolor: `${color}26`, hoverinfo: "skip" });
+      drawn.unshift({ ...shared, ...outline, mode: "none", fill: "toself", fillcolor: color + (name ? "1a" : "29"), hoverinfo: "skip" });
     }
     return drawn;
   }
@@ -90,7 +91,7 @@
       hovermode: "closest",
       hoverdistance: 60,
       hoverlabel: { bgcolor: theme("card"), font: { family: theme("sans"), color: theme("ink"), size: 12 }, align: "left" },
-      legend: { orientation: "h", x: 0, y: 1.06, yanchor: "bottom", itemwidth: 30 },
+      legend: { orientation: "h", x: 0, y: 1.06, yanchor: "bottom", tracegroupgap: 0 },
     };
   }
 
@@ -141,8 +142,14 @@
     const hovertext = z.map((row, r) =>
       row.map((value, c) => `<b>${plain(DATA.names[places[c]])}</b><br>${plain(tensors[r])}<br>${measure}: ${number(value)}`),
     );
-    const colorbar = { thickness: 10, outlinewidth: 0, title: { text: measure, side: "right" } };
-    const highest = z.flat().reduce((a, b) => Math.max(a, b), 0) || 1;
+    // One tensor often moves a hundred times as far as the rest, so the colours follow the logarithm.
+    const moved = z.flat().filter((value) => value > 0);
+    const zmax = Math.ceil(Math.log10(moved.reduce((a, b) => Math.max(a, b), 1e-6)));
+    const zmin = Math.max(zmax - 4, Math.floor(Math.log10(moved.reduce((a, b) => Math.min(a, b), 10 ** (zmax - 1)))));
+    const tickvals = Array.from({ length: zmax - zmin + 1 }, (_, i) => zmin + i);
+    const ticktext = tickvals.map((power) => String(Number(`1e${power}`)));
+    const colorbar = { tickvals, ticktext, thickness: 10, outlinewidth: 0, title: { text: measure, side: "right" } };
+    const shades = z.map((row) => row.map((value) => (known(value) ? Math.log10(Math.max(value, 10 ** zmin)) : null)));
     const frame = layout(spec);
     const gap = (count) => (count > MOST_MARKED ? 0 : 2);
     const ticks = namedTicks(places, 8, (place) => places.indexOf(place));
@@ -152,8 +159,12 @@
     const longest = node.clientWidth < 500 ? 18 : 30;
     Object.assign(frame.yaxis, { tickvals: rows, ticktext: rows.map((row) => short(tensors[row], longest)) });
     Object.assign(frame.yaxis, { autorange: "reversed", showgrid: false, zeroline: false, title: { text: "tensor" } });
-    node.style.height = `${Math.min(860, Math.max(220, 80 + 24 * tensors.length))}px`;
-    const trace = { type: "heatmap", z, hovertext, hoverinfo: "text", colorscale: "Cividis", zmin: 0, zmax: highest, colorbar };
+    node.style.height = `${Math.min(860, Math.max(160, 70 + 26 * tensors.length))}px`;
+    const trace = { type: "heatmap", z: shades, zmin, zmax, colorscale: SHADES, colorbar, hovertext, hoverinfo: "text" };
+    if (node.clientWidth / (places.length + 4) > 46 && tensors.length <= 30) {
+      const brief = (value) => (known(value) ? String(Number(value.toFixed(value < 10 ? 3 : 0))) : "");
+      Object.assign(trace, { text: z.map((row) => row.map(brief)), texttemplate: "%{text}", textfont: { size: 10 } });
+    }
     return [[{ ...trace, xgap: gap(places.length), ygap: gap(tensors.length) }], frame];
   }
 

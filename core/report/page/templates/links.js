@@ -8,8 +8,7 @@
       showPrompts?.(Number(view[1]));
       id = "prompts";
     }
-    const chart = [...document.querySelectorAll("figure")].find((figure) => figure.dataset.metric === id);
-    const target = chart ?? document.getElementById(id);
+    const target = document.querySelector(`[data-shows~="${CSS.escape(id)}"]`) ?? document.getElementById(id);
     if (!target) return;
     for (let node = target; node; node = node.parentElement) if (node.tagName === "DETAILS") node.open = true;
     document.querySelector(".sought")?.classList.remove("sought");

@@ -16,7 +16,17 @@ if (DATA.views.length) {
   const marked = (text, pattern) =>
     pattern ? text.split(pattern).map((piece, i) => (i % 2 ? element("mark", "", piece) : piece)) : [text];
 
-  function rollout(view, { text, scores }, pattern) {
+  /** How much all of a view's prompts begin with, as they do with a system message, if that hides the rest. */
+  function preamble({ prompts }) {
+    const all = prompts.map((prompt) => prompt.prompt ?? "").sort();
+    let length = 0;
+    while (length < all[0].length && all[0][length] === all.at(-1)[length]) length++;
+    const atWord = all[0].slice(0, length).search(/\S*$/);
+    const atLine = all[0].lastIndexOf("\n", length) + 1;
+    return length < 40 || length === all[0].length ? 0 : atWord - atLine < 40 ? atLine : atWord;
+  }
+
+  function rollout(view, [{ text, scores }, ...copies], pattern) {
     const own = view.metric.slice("reward/".length);
     // With one reward the total only repeats it.
     const alone = Object.keys(scores).length === 3 && Object.values(scores).filter((v) => v === scores.total).length > 1;
@@ -24,6 +34,7 @@ if (DATA.views.length) {
     const chips = [own, ...names].map((name) =>
       element(name === own ? "b" : "span", "", `${name} ${number(scores[name], name === "advantage")}`),
     );
+    if (copies.length) chips.push(element("b", "", `× ${copies.length + 1}`));
     const written = text ? element("pre", "", ...marked(text, pattern)) : element("pre", "empty", "(empty)");
     return element("div", "rollout", element("p", "scores", ...chips), written);
   }
@@ -31,20 +42,20 @@ if (DATA.views.length) {
   function side(view, { name, mean, size, rollouts }, pattern) {
     const shown = rollouts.length < size ? `${rollouts.length} of ${size} rollouts, from best to worst` : "best first";
     const heading = element("h4", "", name, element("small", "", ` mean ${number(mean)} · ${shown}`));
-    return element("div", "", heading, ...rollouts.map((one) => rollout(view, one, pattern)));
+    const alike = [...Map.groupBy(rollouts, (one) => JSON.stringify(one)).values()];
+    return element("div", "", heading, ...alike.map((copies) => rollout(view, copies, pattern)));
   }
 
   function row(view, prompt, pattern, open) {
     const means = prompt.sides.map((one) => number(one.mean)).join(" → ");
     const way = Math.abs(prompt.change) > 1e-9 ? (prompt.change * view.sign > 0 ? "good" : "bad") : "flat";
-    const change = "change" in prompt ? number(prompt.change, true) + (prompt.clear ? " ✱" : "") : prompt.sides[0].name;
-    // A chat's prompts all begin alike, so it is the end that tells them apart.
-    const words = (prompt.prompt ?? "").replace(/\s+/g, " ").trim();
-    const alike = view.prompts.length > 1 && view.prompts.every((other) => other.prompt?.startsWith(prompt.prompt?.slice(0, 60)));
+    const change = view.paired ? number(prompt.change, true) + (prompt.clear ? " ✱" : "") : prompt.sides[0].name;
+    const start = (view.preamble ??= preamble(view));
+    const words = (start ? "… " : "") + (prompt.prompt ?? "").slice(start, start + 200);
     const summary = element(
       "summary", "prompt-row",
       element("code", "", prompt.id),
-      element("span", "words", alike && words.length > 60 ? `…${words.slice(-70)}` : words.slice(0, 200)),
+      element("span", "words", words),
       element("span", "", means),
       element("span", way, change),
     );

@@ -1,0 +1,162 @@
+"""The report in headless Chromium, opened from its file."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+QUIET = (
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+)
+PATIENCE_MS = 120_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=QUIET)
+        yield browser
+        browser.close()
+
+
+def visit(browser, path):
+    """The page, and a list that gathers its console's complaints and its requests for anything else."""
+    page, mishaps = browser.new_page(viewport={"width": 1280, "height": 800}), []
+    page.set_default_timeout(PATIENCE_MS)
+    page.on("console", lambda message: message.type in ("error", "warning") and mishaps.append(message.text))
+    page.on("pageerror", lambda error: mishaps.append(str(error)))
+    page.on("request", lambda request: request.url.startswith((path.as_uri(), "data:")) or mishaps.append(request.url))
+    page.goto(path.as_uri())
+    return page, mishaps
+
+
+@pytest.fixture(scope="module")
+def opened(browser, everything):
+    return visit(browser, everything.path)
+
+
+@pytest.fixture
+def page(opened):
+    """Every test also holds the page to having no console error, making no request and running no user's script."""
+    page, mishaps = opened
+    yield page
+    assert mishaps == []
+    assert page.evaluate("window.ran") is None
+
+
+def drawn(plot):
+    plot.scroll_into_view_if_needed()
+    plot.locator(".scatterlayer .trace, .heatmaplayer image").first.wait_for(state="attached")
+    return plot
+
+
+def tooltip(page, plot, x, y):
+    page.mouse.move(x, y, steps=2)
+    return plot.locator(".hovertext").text_content()
+
+
+def centre(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def is_on_screen(locator):
+    box = locator.bounding_box()
+    return box["y"] >= 0 and box["y"] + box["height"] <= 800
+
+
+def test_the_first_screen_has_the_verdict_its_cause_and_what_to_keep(page, everything):
+    page.evaluate("scrollTo(0, 0)")
+    assert page.locator("h1").text_content().split() == f"fail A check failed at {everything.last}".split()
+    assert page.locator("#keep .name").inner_text() == everything.summary["recommended"]["name"]
+    for part in ("h1", ".finding", "#keep", ".verdict .badge.failed"):
+        assert is_on_screen(page.locator(part).first), part
+
+
+def test_every_leading_chart_draws_with_labelled_axes(page):
+    plots = page.locator("section figure .plot").all()
+    assert len(plots) > 10
+    for plot in map(drawn, plots):
+        assert plot.locator(".xtitle").text_content() == "step"
+        assert plot.locator(".ytitle").text_content()
+
+
+def test_a_finding_leads_to_its_chart_whose_tooltip_has_the_numbers(page, everything):
+    page.locator(".finding", has_text="fell from").first.get_by_text("Chart").click()
+    figure = page.locator(".sought")
+    assert figure.locator("code").inner_text() == f"reward/{everything.reward}"
+    assert is_on_screen(figure)
+    plot = drawn(figure.locator(".plot"))
+    said = tooltip(page, plot, *centre(plot.locator(".point").last))
+    assert said.startswith(f"{everything.last}0.250 [")  # 8 of 24 prompts, each right 3 times in 4
+    assert "−0.500 [" in said
+    assert "✕" in plot.locator(".annotation-text").all_text_contents()
+
+
+def test_a_link_to_a_folded_metric_unfolds_it(page, everything):
+    page.evaluate("location.hash = 'metric-text/reasoning_length'")
+    row = page.locator("details.sought")
+    assert row.locator("code").inner_text() == "text/reasoning_length"
+    assert drawn(row.locator(".plot")).is_visible()
+
+
+def test_a_regression_leads_to_its_prompts_side_by_side(page, everything):
+    page.locator(".finding", has_text="fell from").first.get_by_text("Prompts").click()
+    first = page.locator(".prompt[open]")
+    first.locator(".sides").wait_for()
+    assert is_on_screen(first.locator("summary"))
+    assert "0.750 → 0.000" in first.locator("summary").inner_text()
+    before, after = first.locator(".sides > div").all()
+    assert before.locator("h4").inner_text().startswith("step-0")
+    assert after.locator("h4").inner_text().startswith(everything.last)
+    assert "<answer>0</answer>" in before.inner_text()
+    assert "<answer>99</answer>" in after.inner_text()
+
+
+def test_the_search_finds_prompts_and_completions_whose_markup_stays_text(page, everything):
+    search, ids = page.get_by_label("Search"), page.locator(".prompt-row code")
+    search.fill("IS 12 (in")
+    assert ids.all_inner_texts() == ["q12"]
+    search.fill("nowhere")
+    assert ids.count() == 0
+    search.fill("<img src")
+    assert ids.all_inner_texts() == ["q5"]
+    assert page.locator(".rollout mark").inner_text() == "<img src"
+    assert everything.completion in page.locator(".rollout pre").all_inner_texts()
+    search.fill("")
+    page.locator("#prompt-more").click()
+    assert ids.count() == 24
+
+
+def test_names_stay_text_in_the_page_and_its_charts(page, everything):
+    by_level = drawn(page.locator("figure", has_text="by level").locator(".plot"))
+    assert sorted(by_level.locator(".legendtext").all_text_contents()) == [everything.level, "easy"]
+    drift = drawn(page.locator("#drift .plot").first)
+    assert any(everything.tensor in label for label in drift.locator(".ytick").all_text_contents())
+    assert page.locator("img, u, s, i, em, sup, marquee, blink, svg a").count() == 0
+    assert page.locator("h1").count() == 1
+
+
+def test_nothing_overflows_a_narrow_screen(page):
+    page.set_viewport_size({"width": 380, "height": 800})
+    page.evaluate("document.querySelectorAll('.fold, .lesser').forEach((fold) => (fold.open = true))")
+    page.locator("#data").scroll_into_view_if_needed()
+    for _ in range(PATIENCE_MS // 200):  # the charts shrink in their own time
+        if (width := page.evaluate("document.documentElement.scrollWidth")) <= 380:
+            break
+        page.wait_for_timeout(200)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    assert width <= 380
+
+
+def test_one_prompt_a_checkpoint_is_drawn_as_dots_under_a_moving_mean(browser, report):
+    scores = np.random.default_rng(0).random(10).round(2)
+    page, mishaps = visit(browser, report({i: {"sample_id": [i], "score": [s]} for i, s in enumerate(scores)}).path)
+    dots, curve = drawn(page.locator("#rewards .plot").first).evaluate("(plot) => plot.data")
+    assert (dots["mode"], dots["y"]) == ("markers", scores.tolist())
+    assert curve["y"][1:-1] == pytest.approx(np.convolve(scores, np.ones(3) / 3, "valid"))
+    assert mishaps == []

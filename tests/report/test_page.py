@@ -1,0 +1,158 @@
+import re
+from html import unescape
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from helpers import public_data, summarise, write_jsonl
+from posteval.core.report.page import prompts
+
+BASE = np.random.default_rng(0).random(30)
+
+
+def sections(found):
+    return re.findall(r'<section id="(\w+)"', found.words)
+
+
+def text(found):
+    return " ".join(unescape(re.sub(r"<[^>]+>", "", found.words)).split())
+
+
+def test_only_configured_steps_have_a_section(report, everything):
+    assert sections(report({0: {"score": BASE}, 1: {"score": BASE}})) == ["rewards", "prompts", "data"]
+    assert sections(everything) == ["rewards", "prompts", "signal", "audit", "drift", "retention", "checks", "data"]
+
+
+def test_every_link_has_a_target_and_every_metric_a_place(everything):
+    ids = re.findall(r' id="([^"]+)"', everything.words)
+    views = [f"prompts-{index}" for index in range(len(everything.data["views"]))]
+    assert len(ids) == len(set(ids))
+    assert set(re.findall(r'href="#([^"]*)"', everything.words)) <= {*ids, *views}
+    entries = everything.summary["checkpoints"]
+    metrics = {name for entry in entries for name, numbers in entry["metrics"].items() if numbers["value"] is not None}
+    assert f"reward/total[level={everything.level}]" in metrics
+    rows = re.findall(r'<summary class="metric-row">\s*<code[^>]*>(.*?)</code>', everything.words)
+    assert sorted(map(unescape, rows)) == sorted(metrics) == sorted(everything.data["series"])
+
+
+def test_every_finding_is_there_with_a_link(everything):
+    shown = re.findall(r'<p class="finding">(.*?)</p>', everything.words, re.DOTALL)
+    assert all("<a href" in finding for finding in shown)
+    for finding in everything.summary["findings"]:
+        assert " ".join(finding["message"].replace("−", "-").split()) in text(everything).replace("−", "-")
+
+
+def test_mishaps_are_plain_to_see(everything):
+    said = text(everything)
+    assert "1 failed" in said
+    assert everything.data["broken"] == {"2": "failed"}
+    assert "nothing matches 'rank_*.jsonl'" in said.split("how each result was made")[1]
+    assert "step-10, rank_0.jsonl, row 97" in said
+    assert '{"sample_id": "q0", <blink>' in said
+    assert re.search(r"Traceback.*in brief.*ValueError: <h1>no</h1>", said)
+    assert f"numpy {np.__version__}" in said
+
+
+def test_the_policy_allows_no_request_and_no_other_script(everything):
+    html = everything.path.read_text(encoding="utf-8")
+    policy = re.search(r'Content-Security-Policy" content="([^"]+)"', html)[1]
+    rules = {rule.split()[0]: rule.split()[1:] for rule in policy.split(";")}
+    assert all(source.startswith("'sha256-") for source in rules.pop("script-src"))
+    assert rules["default-src"] == ["'none'"]
+    assert {source for sources in rules.values() for source in sources} == {"'none'", "'unsafe-inline'", "data:"}
+
+
+def test_a_regression_shows_the_prompts_that_fell_most_with_their_own_text(report, monkeypatch):
+    write_table = pq.ParquetWriter.write_table
+    monkeypatch.setattr(pq.ParquetWriter, "write_table", lambda self, table, **_: write_table(self, table, 7))
+    rng = np.random.default_rng(1)
+    ids, fall, shuffled = np.arange(100), rng.permutation(100) / 100, rng.permutation(100)
+    found = report(
+        {
+            0: {"score": np.ones(100), "completion": [f"old {i}" for i in ids]},
+            1: {"sample_id": shuffled, "score": 1 - fall[shuffled], "completion": [f"new {i}" for i in shuffled]},
+        }
+    )
+    assert pq.ParquetFile(found.summary["checkpoints"][1]["artifacts"]["rollouts"]).num_row_groups == 15
+    (view,) = found.data["views"]
+    assert (view["metric"], view["total"]) == ("reward/score", 100)
+    assert [int(prompt["id"]) for prompt in view["prompts"]] == np.argsort(-fall)[: prompts.MOST_PROMPTS].tolist()
+    for prompt in view["prompts"]:
+        old, new = (side["rollouts"][0] for side in prompt["sides"])
+        assert (old["text"], new["text"]) == (f"old {prompt['id']}", f"new {prompt['id']}")
+        assert new["scores"]["score"] == pytest.approx(1 - fall[int(prompt["id"])])
+
+
+def test_a_penalty_that_rose_shows_the_prompts_where_it_rose_most(report):
+    found = report({0: {"score": np.zeros(30)}, 1: {"score": BASE}}, "weight = -1\n")
+    assert found.data["views"][0]["prompts"][0]["id"] == str(BASE.argmax())
+
+
+def test_without_a_regression_the_baseline_faces_the_latest(report):
+    latest = BASE.copy()
+    latest[[3, 8]] += (-0.5, 0.9)
+    (view,) = report({0: {"score": BASE}, 1: {"score": BASE}, 2: {"score": latest}}).data["views"]
+    assert [side["name"] for side in view["prompts"][0]["sides"]] == ["step-0", "step-2"]
+    assert [prompt["id"] for prompt in view["prompts"][:2]] == ["8", "3"]
+
+
+def test_the_text_is_bounded_and_says_what_is_left_out(report):
+    rows = {"sample_id": np.repeat(np.arange(20), 10), "score": np.tile(np.arange(10), 20)}
+    found = report({step: rows | {"completion": ["start" + "<" * 4990 + "close"] * 200} for step in (0, 1)})
+    (view,) = found.data["views"]
+    assert 0 < len(view["prompts"]) < view["total"] == 20
+    side = view["prompts"][0]["sides"][0]
+    assert (side["size"], side["mean"], len(side["rollouts"])) == (10, 4.5, 8)
+    assert [side["rollouts"][end]["scores"]["score"] for end in (0, -1)] == [9, 0]
+    assert re.fullmatch("start<+\n\\[… 2,600 characters left out …]\n<+close", side["rollouts"][0]["text"])
+    assert found.path.stat().st_size < 10e6
+
+
+def test_with_no_prompt_in_common_the_worst_of_the_latest_are_shown(report):
+    (view,) = report({0: {"score": BASE}, 1: {"sample_id": np.arange(30, 60), "score": BASE}}).data["views"]
+    assert not view["paired"]
+    assert [int(prompt["id"]) for prompt in view["prompts"]] == (30 + np.argsort(BASE)).tolist()
+
+
+def test_one_prompt_a_checkpoint_compares_the_runs_ends(report):
+    scores = np.arange(10) / 10
+    found = report({step: {"sample_id": [step], "score": [score]} for step, score in enumerate(scores)})
+    assert "| metric | the first 3 | the last 3 checkpoints |" in found.markdown
+    assert "| reward/score | 0.100 | 0.800 [" in found.markdown
+    assert not {"low", "delta_value"} & found.data["series"]["reward/score"].keys()
+
+
+def test_a_run_with_nothing_evaluated_says_so(report):
+    assert "Nothing is evaluated yet" in text(report({}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "section", "said"),
+    [
+        (
+            "[audit.logged_means]\nintended = { size = 0.25 }\nshortcut = { size = 1 }",
+            "audit",
+            "verdict collapse margin −0.750",
+        ),
+        ('[preference]\npairs = "pairs.jsonl"', "preference", "reward size 1.000"),
+        ('[retention]\ncorpus = "corpus.jsonl"\nfrac = 0.5', "retention", "held out 2 sections"),
+    ],
+)
+def test_a_step_that_needs_no_checkpoint(tmp_path, settings, section, said):
+    pairs = ({"prompt": f"{i}?", "chosen": "longer", "rejected": "short"} for i in range(4))
+    write_jsonl(tmp_path / "pairs.jsonl", pairs)
+    write_jsonl(tmp_path / "corpus.jsonl", ({"section_id": i, "text": f"text {i}"} for i in "abcd"))
+    summarise(tmp_path, f'[[rewards]]\nname = "size"\nuse = "text.length"\n{settings}')
+    page = (tmp_path / "posteval-out/report.html").read_text(encoding="utf-8")
+    held = page.split(f'<section id="{section}">')[1].split("</section>")[0]
+    assert said in " ".join(re.sub(r"<[^>]+>", " ", held).split())
+
+
+def test_the_300_step_log_stays_under_10_mb(tmp_path):
+    logs = public_data("trl-completions")
+    settings = f'[checkpoints]\nglob = "{logs}/*.parquet"\n[[rewards]]\nname = "right"\ncolumn = "correctness_reward"'
+    summary = summarise(tmp_path, settings)
+    assert len(summary["checkpoints"]) == 300
+    assert summary["recommended"]["name"] is None
+    assert (tmp_path / "posteval-out/report.html").stat().st_size < 10e6
