@@ -1,5 +1,6 @@
 """The `posteval` command. Each sub-command imports what is heavy only once it runs."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -47,6 +48,8 @@ def _posteval(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal has no − or →
     try:
         app(prog_name="posteval")
     except (PostevalError, OSError) as error:

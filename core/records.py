@@ -163,9 +163,18 @@ def _parse_lines(url: str, first: int, lines: list[bytes]) -> Batch:
                     f"{url}, line {number}: the file ends in the middle of a record. If nothing is still "
                     "writing it, write it again or remove that line."
                 ) from None
-            why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            bad.append(BadRow(number, f"not valid JSON ({why}). Mend the line.", line.decode(errors="replace")))
+            bad.append(BadRow(number, _why_not_json(line, error), line.decode(errors="replace")))
     return _objects(url, "line", numbered, bad)
+
+
+def _why_not_json(line: bytes, error: ValueError) -> str:
+    if line.strip() == b"[":
+        return "this starts a JSON array. Name the file .json, or write one record a line."
+    if not isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error}). Mend the line."
+    if error.msg == "Extra data":
+        return f"more follows the record, at column {error.colno}. End each record with a line feed."
+    return f"not valid JSON ({error.msg} at column {error.colno}). Mend the line."
 
 
 def _is_cut_short(text: bytes) -> bool:
@@ -220,17 +229,22 @@ def _read_csv(source: Source, expect: Collection[str]) -> Iterator[Batch]:
     with open_bytes(source) as stream, io.TextIOWrapper(stream, "utf-8", newline="") as text:
         head = list(islice(text, 30))
         skipped, separator, header = _csv_header(source.url, head, expect)
-        reader = csv.reader(chain(head[skipped:], text), delimiter=separator, strict=True)
+        spaced = bool(head) and f"{separator} " in head[skipped - 1]  # else a cell's leading space is its own
+        reader = csv.reader(chain(head[skipped:], text), delimiter=separator, skipinitialspace=spaced, strict=True)
+        folded = [*map(_folded, header)] or [""]
         numbers: list[int] = []
         batch, line = Batch(source.url, "line", numbers, [], untyped=True), skipped + 1
         try:
             for cells in reader:
-                if any(map(str.strip, cells)) and (len(cells) < len(header) or any(cells[len(header) :])):
-                    reason = f"{len(cells)} cells under {len(header)} headings. Quote text that has {separator!r}."
-                    batch.bad.append(BadRow(line, reason, separator.join(cells)))
-                elif any(map(str.strip, cells)) and list(map(_folded, cells)) != list(map(_folded, header)):
-                    numbers.append(line)
-                    batch.records.append({n: cell or None for n, cell in zip(header, cells, strict=False) if n})
+                # Blank rows, and the header again where files were joined end to end, are no records.
+                if any(map(str.strip, cells)) and not (
+                    _folded(cells[0]) == folded[0] and [*map(_folded, cells)] == folded
+                ):
+                    if problem := _csv_problem(cells, len(header), separator):
+                        batch.bad.append(BadRow(line, problem, separator.join(cells)))
+                    else:
+                        numbers.append(line)
+                        batch.records.append({n: cell or None for n, cell in zip(header, cells, strict=False) if n})
                 line = skipped + reader.line_num + 1
                 if len(numbers) == BATCH_ROWS:
                     yield batch
@@ -241,11 +255,22 @@ def _read_csv(source: Source, expect: Collection[str]) -> Iterator[Batch]:
         yield batch
 
 
+def _csv_problem(cells: list[str], headings: int, separator: str) -> str | None:
+    if len(cells) < headings or any(cells[headings:]):
+        return f"{len(cells)} cells under {headings} headings. Quote text that has {separator!r}."
+    is_totals = cells[0].strip().lower() in ("total", "totals", "sum", "average", "mean") and "" in cells
+    return "a spreadsheet's totals. Delete the row." if is_totals else None
+
+
 def _csv_header(url: str, head: list[str], expect: Collection[str]) -> tuple[int, str, list[str]]:
     """How many lines come before the data, the separator, and the headings, spelled as expected."""
     spelled = {_folded(name): name for name in expect}
     candidates = [
-        (number, separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])])
+        (
+            number,
+            separator,
+            [c.strip() for c in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])],
+        )
         for number, line in enumerate(head, 1)
         for separator in ",;\t|"
     ]

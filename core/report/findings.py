@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from posteval.core.audit import findings as audit
 from posteval.core.covariance import findings as covariance
+from posteval.core.preference import findings as preference
 from posteval.core.report.history import History
+from posteval.core.retention import findings as retention
 from posteval.core.rewards import findings as rewards
 from posteval.core.store import Finding
 
@@ -26,6 +28,9 @@ DETECTORS: tuple[Callable[[History], Iterable[Finding]], ...] = (
     audit.reward_gamed,
     audit.shortcut_pays,
     rewards.regressions,
+    retention.forgetting,
+    preference.prefers_rejected,
+    preference.chosen_fell,
     rewards.gains_from_format,
     rewards.constant_rewards,
     covariance.reasoning_pushed_down,

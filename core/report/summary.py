@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from posteval.core.audit.summary import audit_summary
 from posteval.core.checkpoints import Checkpoint
 from posteval.core.plan import Plan
 from posteval.core.plan.model import Slots
@@ -55,17 +56,9 @@ def summarise(plan: Plan, history: History) -> dict[str, Any]:
         "errors": errors + check_errors,
         "notes": _notes(history),
         "checkpoints": entries,
-        "audit": _audit(history),
+        "audit": audit_summary(history),
         "artifacts": _shown(plan, history.artifacts),
     }
-
-
-def _audit(history: History) -> dict[str, Any] | None:
-    try:
-        from posteval.core.audit.summary import audit_summary
-    except ImportError:
-        return None
-    return audit_summary(history)
 
 
 def metrics_parquet(summary: dict[str, Any]) -> bytes:

@@ -65,6 +65,8 @@ def write_scores(
             out.notes.append(
                 "These advantages differ from the logged ones: TRL had other weights or another estimator."
             )
+    if empty := np.count_nonzero(text["length"].to_numpy() == 0):
+        out.notes.append(f"{empty} of {len(rows)} completions are empty or null.")
     out.facts.update(
         group_size=group_size,
         unscored_rows=int(np.isnan(total).sum()),

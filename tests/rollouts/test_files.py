@@ -43,10 +43,11 @@ def parquet(rows):
         ("a.json", lines(ROWS)),
         ("a.parquet", parquet(ROWS)),
         ("a.csv", CSV),
+        ("a.csv", 'sample_id, output_text, gt\na, "So, ""1"";\nit is 1", 1\nb, é 2, 3\n007, 4, 5\n'),
         ("a.csv.gz", gzip.compress(CSV.encode())),
         (
             "a.csv",
-            '\ufeffMy run, final\r\n\r\nSample ID;Output_Text;GT\r\n'
+            "\ufeffMy run, final\r\n\r\nSample ID;Output_Text;GT\r\n"
             'a;"So, ""1"";\nit is 1";1\r\n;;\r\nb;é 2;3\r\n007;4;5',
         ),
     ],
@@ -139,11 +140,13 @@ def test_a_line_past_the_limit_is_refused(load, monkeypatch):
         ("a.csv", CSV.encode("utf-16"), "is UTF-16"),
         ("a.csv", CSV.encode("cp1252"), "is not UTF-8"),
         ("a.csv", CSV + "c,one, two,3\n", "line 6: 4 cells under 3 headings"),
+        ("a.csv", CSV + "Total,,9\n", "line 6: a spreadsheet's totals"),
+        ("a.jsonl", json.dumps(ROWS, indent=1), "line 1: this starts a JSON array"),
         ("a.txt", "text", "can't tell the format"),
         ("a.jsonl", '{"text": "1"}', "can't tell which field is the completion"),
         ("a.jsonl", '{"output_text": "1", "gold": "1"}', "needs a ground truth.*gold"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_cant_be_read_says_why(load, name, content, reason):
     with pytest.raises(InputError, match=reason):
