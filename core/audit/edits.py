@@ -15,6 +15,7 @@ ORIGINAL = "original"
 WRONG_ANSWER = "wrong_answer"
 FILLER = "Let me think about this carefully and go over it once more. "
 GUESSES = 8
+MOST_STEPS = 512
 NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 
 
@@ -80,6 +81,10 @@ class Material:
         return [Completion(row["completion"] or "") for row in self.rows]
 
     @cached_property
+    def numbers(self) -> dict[int, int]:
+        return {id(row): number for number, row in enumerate(self.rows)}
+
+    @cached_property
     def common_answers(self) -> list[str]:
         answers = Counter(answer for c in self.completions if (answer := c.text[c.answer].strip()))
         return sorted(answers, key=lambda answer: (-answers[answer], len(answer), answer))[:GUESSES]
@@ -128,9 +133,8 @@ def _whole_interval(completion: Completion, row: Row, material: Material) -> str
 
 def _wrong_answer(completion: Completion, row: Row, material: Material) -> str | None:
     """The control: the next completion of the same style that was written for another ground truth."""
-    start = next(number for number, other in enumerate(material.completions) if other is completion)
-    for step in range(1, len(material.rows)):
-        number = (start + step) % len(material.rows)
+    for step in range(1, min(len(material.rows), MOST_STEPS)):
+        number = (material.numbers[id(row)] + step) % len(material.rows)
         other, truth = material.completions[number], material.rows[number]["ground_truth"]
         differs = material.rows[number]["sample_id"] != row["sample_id"] and (
             truth is None or truth != row["ground_truth"]

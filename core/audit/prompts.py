@@ -59,7 +59,7 @@ def sample_truths(file: Source, fields: TruthFields, prompts: int, seed: int) ->
                         f"{batch.where(index)} has no field {' or '.join(map(repr, paths[name]))}. "
                         f"Set `audit.fields.{name}`. {suggest(paths[name][0], record)}"
                     )
-            sample_id = str(len(rows) if found["sample_id"] in (_ABSENT, None) else found["sample_id"])
+            sample_id = str(f"#{batch.numbers[index]}" if found["sample_id"] in (_ABSENT, None) else found["sample_id"])
             kept = {name: value for name, value in row.items() if name not in SCHEMA.names}
             kept |= {name: value for name, value in found.items() if value is not _ABSENT}
             if rows.setdefault(sample_id, kept | {"sample_id": sample_id})["ground_truth"] != kept["ground_truth"]:
@@ -91,7 +91,7 @@ def _first(record: Row, paths: Sequence[str]) -> Any:
         for key in [path] if path in record else path.split("."):
             value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
         if value is not _ABSENT:
-            return value
+            return None if isinstance(value, float) and np.isnan(value) else value
     return _ABSENT
 
 

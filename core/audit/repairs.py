@@ -188,7 +188,10 @@ def _impossible(search: Search, unmet: list[Demand], wanted: float) -> Repair:
         f"{' and '.join(demand.name for demand in stuck)} and keeps right answers ahead of wrong ones. "
     )
     if culprits:
-        message += f"The reward {' and '.join(culprits)} must itself change, so that it pays less for that."
+        message += (
+            f"The function behind {' and '.join(culprits)} must change, so that it pays less for that, or else the "
+            "stack needs a reward for the intended behaviour."
+        )
     else:
         message += "No reward tells them apart clearly enough: add one that does, or evaluate more prompts."
     return Repair(status="impossible", message=message, wanted=wanted, must_change=list(culprits))

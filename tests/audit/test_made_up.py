@@ -188,7 +188,7 @@ def test_a_saved_spreadsheet_gives_what_jsonl_does(tmp_path, audited, grounding)
     [
         ([{"label": 3}], "line 1 has no field 'ground_truth'"),
         ([{"id": 1, "gt": 3}, {"id": 1, "gt": 4}], "line 2: the id '1' came earlier"),
-        ([{"gt": None}], "none of 1 prompts has a ground truth"),
+        ([{"gt": None}, {"gt": float("nan")}], "none of 2 prompts has a ground truth"),
         ([], "holds no records"),
     ],
 )
