@@ -143,7 +143,7 @@ def _meanwhile(history: History, after: Results, before: Results) -> str:
         return "There is no validation loss to set beside it."
     amount = _amount(history, "validation", after, before)
     if change.high is not None and change.high < 0:
-        return f"Validation loss fell meanwhile, by {amount}: it is learning the new at the cost of the old."
+        return f"Validation loss fell meanwhile, a change of {amount}: the new is displacing the old."
     if change.low is not None and change.low > 0:
         return f"Validation loss did not fall: it rose too, by {amount}."
     return f"Validation loss did not clearly fall meanwhile: it changed by {amount}."

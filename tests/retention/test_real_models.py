@@ -38,7 +38,8 @@ def run(tmp_path_factory):
 
     def score(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / name, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / name)
+        # AutoTokenizer would rebuild it as GPT-2's, without the file's rule for digits.
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / name / "tokenizer.json"))
 
         def logprobs(text):
             ids = tokenizer(text, return_tensors="pt").input_ids
