@@ -61,7 +61,7 @@ def write_activations(
 ) -> None:
     graph = load_graph(store, model)
     with ExitStack() as files:
-        if isinstance(rows, Source) and not _is_text(graph, model, rows):
+        if isinstance(rows, Source) and not _is_text(graph, model, rows, columns):
             feeder = Feeder(files.enter_context(open_arrays(rows)), inputs_of(graph), columns)
             work = _on_arrays(graph, model, feeder, recording)
         else:
@@ -83,12 +83,17 @@ def write_activations(
     )
 
 
-def _is_text(graph: Graph, model: Model, source: Source) -> bool:
+def _is_text(graph: Graph, model: Model, source: Source, columns: Mapping[str, str]) -> bool:
     """Token ids count as text where there is a tokenizer, so that they too are pooled and windowed."""
     suffix = format_suffix(source.name)
     if suffix in TEXT_SUFFIXES and suffix != ".parquet":
         return True
-    return bool(token_input(graph) and (model.text_files or model.export))
+    if not (token_input(graph) and (model.text_files or model.export)):
+        return False
+    # Text has no place for segments or positions of the user's own, and they must not be dropped.
+    others = {value.name for value in graph.inputs} - {require_token_input(graph).name, "attention_mask"}
+    with open_arrays(source) as file:
+        return others.isdisjoint([*file.rows, *columns])
 
 
 def _on_arrays(graph: Graph, model: Model, feeder: Feeder, recording: Recording) -> Work:

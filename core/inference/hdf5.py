@@ -100,8 +100,7 @@ class Writer:
             try:
                 for rows, tensors in blocks:
                     for dataset, target in self._datasets.items():
-                        start = self._contents.entry(dataset, self.done)
-                        target[start : start + len(tensors[dataset.path])] = tensors[dataset.path]
+                        _put(target, self._contents.entry(dataset, self.done), tensors[dataset.path])
                     self.done += rows
                     if time.monotonic() - saved >= SAVE_EVERY_SECONDS and (not saving or saving.done()):
                         self._file.flush()
@@ -183,5 +182,11 @@ def _copy(source: h5py.File, target: h5py.File, contents: Contents, rows: int) -
         end = contents.entry(dataset, rows)
         step = _entries_in(CHUNK_BYTES, dataset) * (COPY_BYTES // max(CHUNK_BYTES, dataset.entry_bytes) or 1)
         for start in range(0, end, step):
-            part: Array = source[dataset.path][start : min(start + step, end)]
-            target[dataset.path][start : start + len(part)] = part
+            _put(target[dataset.path], start, source[dataset.path][start : min(start + step, end)])
+
+
+def _put(target: h5py.Dataset, start: int, entries: Array) -> None:
+    """`target[start : start + len(entries)] = entries`, where h5py's indexing would cost as much as the write."""
+    place = target.id.get_space()
+    place.select_hyperslab((start, *[0] * (entries.ndim - 1)), entries.shape)
+    target.id.write(h5py.h5s.create_simple(entries.shape), place, entries)

@@ -231,6 +231,8 @@ def _record_items(source: Source, columns: Mapping[str, str]) -> Iterator[Item]:
             if isinstance(value, str) or is_conversation(value):
                 yield value or ""
             elif isinstance(value, list) and all(type(token) is int for token in value):
+                if any(record.get("token_type_ids") or ()):
+                    raise InputError(f"{batch.where(index)} has token_type_ids, which need .npz, HDF5 or Parquet.")
                 ids = np.array(value, np.int64)
                 yield ids[np.array(record["attention_mask"], bool)] if record.get("attention_mask") else ids
             else:

@@ -26,7 +26,7 @@ def datasets_for(graph: Graph, outputs: Sequence[str] | None, probes: Sequence[s
     """ONNX name by dataset, in graph order. `outputs` of None means all but a decoder's cache."""
     heads, tensors = lc0_heads(graph), list(graph.tensors())
     if outputs is None:
-        kept = [name for name in graph.outputs if not name.startswith("present")]
+        kept = [name for name in graph.outputs if not name.startswith(("present.", "present_"))]
     else:
         aliases = {name: output for output, name in heads.items()}
         aliases |= {LOGITS: LOGPROBS} if LOGPROBS in graph.outputs else {}

@@ -8,7 +8,7 @@ import pyarrow as pa
 from scipy.special import expit, softmax
 
 from posteval.core.arrays import Floats, nullable
-from posteval.core.config.inference import RewardOptions
+from posteval.core.config.inference import Pooling, RewardOptions
 from posteval.core.errors import InputError, suggest
 from posteval.core.inference.activations import BLOCK_TEXTS, plain_text
 from posteval.core.inference.graph import LOGITS, select
@@ -45,7 +45,7 @@ class RewardModel:
         sequences, segments = self._encode(prompts, completions)
         self.lengths += map(len, sequences)
         # A value head scores every token, and its last has read them all.
-        pooling = "mean" if self.runner.token_axes[self._output] is None else "last"
+        pooling: Pooling = "mean" if self.runner.token_axes[self._output] is None else "last"
         logits = pooled(self.runner, sequences, pooling, segments)[self._output]
         logits = logits.reshape(len(sequences), -1).astype(np.float64)
         label = self._label(logits.shape[1])

@@ -72,7 +72,7 @@ def export_architecture(config: Mapping[str, Any], out: Draft) -> None:
 
 def bind(graph: Graph, parameters: Mapping[str, Any], files: Sequence[Path]) -> None:
     """Give an exported graph a checkpoint's weights. Every one must be there, and no other."""
-    saved = {}
+    saved: dict[str, Saved] = {}
     for tensor in (tensor for file in files for tensor in _header(file)):
         if saved.setdefault(_plain_name(tensor.name, parameters["prefix"]), tensor) is not tensor:
             raise InputError(f"{graph.url} holds the weight {tensor.name} twice. Save it again, to an empty folder.")
@@ -94,7 +94,8 @@ def bind(graph: Graph, parameters: Mapping[str, Any], files: Sequence[Path]) -> 
         )
     casts = []
     for initializer in graph.proto.graph.initializer:
-        if tensor := chosen.get(initializer.name):
+        if initializer.name in chosen:
+            tensor = chosen[initializer.name]
             point_at(initializer, str(tensor.path), tensor.offset, tensor.length)
             if initializer.data_type != FLOATS[tensor.dtype]:  # ONNX Runtime folds the cast as it loads
                 name = initializer.name

@@ -97,13 +97,18 @@ def reward_options(location: str, options: Mapping[str, Any]) -> RewardOptions:
 
 
 @lru_cache(maxsize=16)  # each plan has its own `digests`, and asks once per checkpoint
-def _fixed_files(digests: Digests, location: str, folder: str | None) -> tuple[Source, ...]:
-    return model_files(digests, path_or_hub(location, folder))
+def _fixed_files(digests: Digests, location: str, folder: str | None) -> tuple[Source, ...] | InputError:
+    try:
+        return model_files(digests, path_or_hub(location, folder))
+    except InputError as error:
+        return error  # remembered too, or a hub that is down would be waited for once per checkpoint
 
 
 def model_at(digests: Digests, location: str, folder: str | None, running: Running) -> Model:
-    tokenizer = _chosen_tokenizer(digests, running.tokenizer, folder)
-    return _model(_fixed_files(digests, location, folder), tokenizer, running)
+    files = _fixed_files(digests, location, folder)
+    if isinstance(files, InputError):
+        raise files.with_traceback(None)
+    return _model(files, _chosen_tokenizer(digests, running.tokenizer, folder), running)
 
 
 @lru_cache(maxsize=16)

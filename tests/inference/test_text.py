@@ -214,3 +214,12 @@ def test_texts_and_token_ids_come_from_records_and_arrays(tmp_path, step, save_l
         close(got, [[model.logprobs(ids_of(text)).mean()] for text in texts])
     with pytest.raises(InputError, match=r"a\.jsonl, line 1: no text.* It has body"):
         infer('inputs = "a.jsonl"')
+
+
+def test_the_users_own_segments_are_not_dropped(tmp_path, step, save_classifier, infer):
+    model, row = save_classifier(step), {"input_ids": [4, 5], "attention_mask": [1, 1], "token_type_ids": [0, 1]}
+    np.savez(tmp_path / "a.npz", **{name: [values] for name, values in row.items()})
+    close(infer('inputs = "a.npz"').tensors["outputs/logits"], [model.logits([4, 5], [0, 1])])
+    write_jsonl(tmp_path / "a.jsonl", [row])
+    with pytest.raises(InputError, match="line 1 has token_type_ids"):
+        infer('inputs = "a.jsonl"')
