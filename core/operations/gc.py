@@ -130,17 +130,20 @@ def _stray_uploads(store: Store, id: str, files: dict[str, Entry]) -> Iterator[G
 def _stray_drafts(store: Store, drafts: dict[str, dict[str, Entry]], wanted: set[str]) -> Iterator[Garbage]:
     for name, held in sorted(drafts.items()):
         path = store.scratch / name
-        with suppress(FileNotFoundError):
+        try:
             held = held | {"": Entry(0, path.lstat().st_ctime)}
-            if path.is_symlink():
-                continue
-            if _is_left_behind(name, held):
-                yield Garbage(str(path), "abandoned", _size(held))
-            # An interrupted job's parts are worth keeping while it may be resumed. With a remote store they
-            # are in this machine's cache, where they may be another store's.
-            elif (parts := _PARTS.fullmatch(name)) and (id := f"{parts['kind']}/{parts['key']}") not in wanted:
-                if not is_remote(store.url) or is_abandoned(name, _changed(held)):
-                    yield Garbage(str(path), "superseded", _size(held), id)
+        except FileNotFoundError:  # published since
+            continue
+        if path.is_symlink():
+            continue
+        if _is_left_behind(name, held):
+            yield Garbage(str(path), "abandoned", _size(held))
+        # An interrupted job's parts are worth keeping while it may be resumed. With a remote store they are in
+        # this machine's cache, where they may be another store's.
+        elif (parts := _PARTS.fullmatch(name)) and (not is_remote(store.url) or is_abandoned(name, _changed(held))):
+            id = f"{parts['kind']}/{parts['key']}"
+            if id not in wanted:
+                yield Garbage(str(path), "superseded", _size(held), id)
 
 
 def _stray_notes(store: Store, files: dict[str, Entry], to_do: set[str]) -> Iterator[Garbage]:

@@ -2,7 +2,9 @@
 
 import errno
 import json
+import os
 import shutil
+import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -201,6 +203,8 @@ def _manifest(job: Job, draft: Draft, seconds: float) -> Manifest:
         notes=draft.notes,
         libraries={"posteval": __version__} | {n: _version(n) for n in LIBRARIES if n in sys.modules},
         device=draft.device,
+        host=socket.gethostname(),
+        pid=os.getpid(),
         seconds=round(seconds, 4),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
     )

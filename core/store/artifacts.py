@@ -48,6 +48,8 @@ class Manifest(BaseModel):
     notes: list[str]
     libraries: dict[str, str]
     device: str
+    host: str = ""
+    pid: int = 0
     seconds: float
     created: str
 

@@ -1,0 +1,73 @@
+"""kill -9 at each stage of each write leaves a store from which the next run gets an undisturbed run's results."""
+
+import sys
+
+from posteval.core.config import load_config
+from posteval.core.operations.gc import find_garbage, remove
+from posteval.core.plan import make_plan
+
+# Sweeps into out-1, out-2 and so on, each in a fork that is killed as it is about to change the store for the
+# nth time, until one gets through. A file that is being opened is left half written.
+KILLER = """
+import itertools, os, pathlib, signal, sys
+import posteval.core.covariance.pressure, posteval.core.report.page, posteval.core.report.summary
+import posteval.core.rewards.raw, posteval.core.rewards.scores, posteval.core.rollouts.load
+from posteval.core.operations.sweep import Request, Sweep
+
+def sweep_until(stage, config):
+    changes = itertools.count(1)
+
+    def watch(event, arguments):
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        renames = event in ("os.rename", "os.remove") and os.path.exists(arguments[0])
+        makes = event == "os.mkdir" and not os.path.exists(arguments[0])
+        if (writes or renames or makes) and f"/out-{stage}" in str(arguments[0]) and next(changes) == stage:
+            if writes:
+                pathlib.Path(arguments[0]).write_bytes(b'{"half')
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    sweep = Sweep(Request(str(config)))
+    sweep.begin()
+    with sweep.leased():
+        for job in sweep.jobs:
+            sweep.plan.store.make(job)
+    sweep.report()
+
+original = pathlib.Path(sys.argv[1])
+for stage in itertools.count(1):
+    config = original.with_name(f"stage-{stage}.toml")
+    config.write_text(original.read_text().replace('"out"', f'"out-{stage}"'))
+    if not (child := os.fork()):
+        sweep_until(stage, config)
+        os._exit(0)
+    if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+        sys.exit(status)
+"""
+
+
+def test_a_kill_at_any_stage_loses_nothing(run, processes):
+    run.save(0)
+    expected = run.undisturbed()
+    whole = {path.relative_to(run.folder / "undisturbed") for path in run.folder.glob("undisturbed/artifacts/*/*/*")}
+    assert processes.start(sys.executable, "-c", KILLER, run.config).wait() == 0
+
+    stages = sorted(run.folder.glob("stage-*.toml"))
+    assert len(stages) > 3 * len({path.parent for path in whole})  # a draft, its manifest and its rename
+    for config in stages:
+        assert run.results(run.sweep(str(config))) == expected, config.name
+        plan = make_plan(load_config(config))
+        list(remove(plan.store, find_garbage(plan)))
+        store = run.folder / config.stem.replace("stage", "out")
+        assert {path.relative_to(store) for path in store.glob("artifacts/*/*/*")} == whole
+        assert not [*store.glob("tmp/*"), *store.glob("running/*"), *store.rglob(".*.tmp")], config.name
+
+
+def test_an_artifact_that_was_cut_short_is_made_again(run):
+    run.save(0)
+    expected = run.results(run.sweep())
+    scores = next(run.store.glob("artifacts/scores/*/scores.parquet"))
+    whole = scores.read_bytes()
+    scores.write_bytes(whole[:100])
+    assert run.results(run.sweep()) == expected
+    assert scores.read_bytes() == whole

@@ -1,0 +1,38 @@
+"""`posteval serve`, with the Prefect server that it starts."""
+
+import signal
+
+import httpx
+import pytest
+
+from posteval.core.errors import InputError
+from posteval.flows.deploy import deployments
+from posteval.flows.server import LocalServer
+
+
+def test_it_evaluates_a_checkpoint_that_appears_and_stops_cleanly(run, processes, until, api_at, tmp_path):
+    run.configure(execution='ready_file = "DONE"')
+    port = processes.free_port()
+    env = {"PREFECT_HOME": str(tmp_path / "prefect"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    serving = processes.posteval("serve", run.config, "--cron", "* * * * * */10", "--port", port, env=env)
+    api = api_at(f"http://127.0.0.1:{port}/api")
+    until(lambda: (run.store / "summary.json").exists(), "a sweep before the training starts")
+    (run.save(0) / "DONE").touch()
+    until(lambda: run.accuracy(run.published()) == run.right, "the checkpoint")
+    assert {sweep["name"] for sweep in api.flow_runs("sweep", run.config) if sweep["state_name"] == "Completed"} == {
+        "Toy run: sweep"
+    }
+
+    serving.send_signal(signal.SIGINT)
+    assert serving.wait(timeout=300) == 0
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(f"{api.url}/health")
+
+
+def test_a_wrong_schedule_or_a_taken_port_is_explained(run, prefect_server):
+    with pytest.raises(InputError, match="--cron 'hourly' is no cron expression"):
+        deployments(run.config, "toy", "hourly", None)
+    with pytest.raises(InputError, match="no time zone"):
+        deployments(run.config, "toy", "0 * * * *", "Mars/Olympus")
+    with pytest.raises(InputError, match="Choose another with --port"):
+        LocalServer(httpx.URL(prefect_server.url).port)
