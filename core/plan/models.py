@@ -27,6 +27,9 @@ INCIDENTAL = {
     *("bos_token_id", "eos_token_id", "initializer_range", "is_llama_config", "task_specific_params"),
 }
 
+# Settings that later releases of transformers spell out, at the value that their absence means.
+LATE_DEFAULTS = {"llama": {"mlp_bias": False}}
+
 
 @dataclass(frozen=True, eq=False)
 class Export(Job):
@@ -155,4 +158,6 @@ def _architecture(source: Source) -> dict[str, Any]:
     # A classifier finds its last token by the pad id, and some encoders count positions from it.
     pads_freely = config["architectures"][0].endswith("ForCausalLM") and "roberta" not in config["model_type"]
     ignored = INCIDENTAL | ({"pad_token_id"} if pads_freely else set())
+    defaults = LATE_DEFAULTS.get(config["model_type"], {})
+    ignored |= {name for name, value in defaults.items() if config.get(name) == value}
     return {name: value for name, value in config.items() if name not in ignored}

@@ -161,6 +161,12 @@ def test_real_models_match_transformers(open_model, name):
 
 
 @pytest.mark.hub
+def test_a_base_model_and_its_post_trained_one_share_an_export():
+    base, instruct = (planned(hub_model(f"HuggingFaceTB/SmolLM2-135M{end}")) for end in ("", "-Instruct"))
+    assert base.export.key == instruct.export.key
+
+
+@pytest.mark.hub
 def test_a_real_chat_template_renders_as_in_transformers():
     folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     reference = transformers.AutoTokenizer.from_pretrained(folder)
