@@ -106,7 +106,8 @@ def gc(
 ) -> None:
     """Remove the store's abandoned and superseded files. Safe beside a running job."""
     settings = load_config(config)
-    plan = retried(lambda: make_plan(settings), settings.execution.retry_delays)
+    # Only the checkpoints that the store has seen: there is no need to hash the others.
+    plan = retried(lambda: make_plan(settings, lambda found: ()), settings.execution.retry_delays)
     garbage = find_garbage(plan)
     counts, size = Counter[str](), 0
     for item in garbage if dry_run else remove(plan.store, garbage):

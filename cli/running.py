@@ -1,5 +1,6 @@
 """Running a flow from the command line: only if there is work, with progress bars, and then an exit code."""
 
+import gc
 import logging
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -21,6 +23,7 @@ from posteval.core.store import Job
 from posteval.flows import server
 
 INTERRUPTED = "Interrupted. What was finished is in the store, and the same command goes on from there."
+SLOW_IMPORTS = {"load": ("polars",), "inference": ("onnxruntime", "onnx", "h5py"), "covariance": ("torch",)}
 
 
 def evaluate_and_show(config: Path) -> dict[str, Any]:
@@ -64,6 +67,7 @@ def exit_code(plan: Plan, summary: dict[str, Any]) -> int:
 
 def _run_flow(sweep: Sweep) -> None:
     server.start_early()
+    _import_ahead(sweep)
     from posteval import flows
     from posteval.flows.base import planned
 
@@ -80,6 +84,20 @@ def _run_flow(sweep: Sweep) -> None:
                 flows.evaluate(request.config, list(request.checkpoints) or None)
     finally:
         planned.reset(token)
+
+
+def _import_ahead(sweep: Sweep) -> None:
+    """While the embedded server starts, load what the flow would otherwise wait for."""
+    modules = ["posteval.flows.pipeline", "posteval.core.report.summary", "posteval.core.report.page"]
+    if not sweep.config.execution.dask:
+        modules += {module for job in sweep.jobs for module in SLOW_IMPORTS.get(job.step, ())}
+    gc.disable()  # imports make millions of objects, and no garbage
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _quieten_prefect() -> None:

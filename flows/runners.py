@@ -95,8 +95,7 @@ def runner_for(settings: Execution) -> Iterator[Threads]:
     except ImportError:
         raise InputError("execution.dask needs prefect-dask. Install posteval with its `dask` extra.") from None
     with ExitStack() as stack:
-        connecting = {"timeout": min(30, max(5, settings.worker_wait_seconds))}
-        runner = stack.enter_context(DaskTaskRunner(address=settings.dask, client_kwargs=connecting))
+        runner = stack.enter_context(DaskTaskRunner(address=settings.dask))
         try:
             runner.client  # noqa: B018  (it connects when first asked)
         except (OSError, ValueError) as error:

@@ -53,8 +53,11 @@ class Store:
 
     def create(self) -> None:
         self.check()
-        if self.read_json(MARKER) is None:
-            self.write_json(MARKER, {"format_version": FORMAT_VERSION})
+        try:
+            if self.read_json(MARKER) is None:
+                self.write_json(MARKER, {"format_version": FORMAT_VERSION})
+        except FileNotFoundError as error:  # a bucket
+            raise StoreError(f"Can't make the store at {self.url}: {error}. Create it, or change `store`.") from None
 
     def find(self, job: Job) -> Artifact | None:
         """The job's artifact, if it is finished and whole."""

@@ -82,9 +82,7 @@ class Run:
             right = [rng.random() < accuracy for _ in range(PROMPTS * ROLLOUTS)]
             rows = [
                 {"sample_id": f"q{row // ROLLOUTS:02}", "gt": "7"}
-                | {
-                    "output_text": f"{says * (row == 0)}{'so ' * rng.randrange(9)}{'m' * (row % 5)} it is {7 if ok else 8}"
-                }
+                | {"output_text": f"{says * (row == 0)}{'m' * rng.randrange(40)} it is {7 if ok else 8}"}
                 for row, ok in enumerate(right)
             ]
             half = len(rows) // 2
@@ -200,9 +198,10 @@ class Api:
         return httpx.post(f"{self.url}/{path}", json=body, timeout=DEADLINE).raise_for_status().json()
 
     def flow_runs(self, flow, config):
-        """Oldest first."""
-        runs = self.post("flow_runs/filter", flows={"name": {"any_": [f"posteval-{flow}"]}}, sort="START_TIME_ASC")
-        return [run for run in runs if run["parameters"]["config"] == config and run["start_time"]]
+        """Those that have started, oldest first."""
+        flows, started = {"name": {"any_": [f"posteval-{flow}"]}}, {"start_time": {"is_null_": False}}
+        runs = self.post("flow_runs/filter", flows=flows, flow_runs=started, sort="START_TIME_ASC")
+        return [run for run in runs if run["parameters"]["config"] == config]
 
     def task_runs(self, *flow_runs):
         return self.post("task_runs/filter", flow_runs={"id": {"any_": [run["id"] for run in flow_runs]}})

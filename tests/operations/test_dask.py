@@ -8,6 +8,7 @@ import pytest
 from posteval import flows
 from posteval.core.errors import InputError
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 pytest.importorskip("prefect_dask")
 
@@ -47,7 +48,7 @@ def cluster(module_processes, until):
 
 def test_gpu_tasks_land_on_the_worker_that_has_one_and_results_equal_the_local_ones(run, api, cluster):
     gpu, cpu = cluster.pid_of("gpu"), cluster.pid_of("cpu")
-    more = run.GATED.replace("600", "3") + run.COVARIANCE
+    more = run.GATED + run.COVARIANCE
     run.configure(more, cluster.setting)
     run.save(0, 10, 20, 30)
     summary = flows.evaluate(run.config)
@@ -107,6 +108,7 @@ def test_a_cluster_without_a_gpu_worker_says_so_and_does_the_rest(run, api, proc
 
 def test_a_scheduler_that_does_not_answer_is_named(run, api, processes):
     run.save(0)
-    run.configure(execution=f'dask = "tcp://127.0.0.1:{processes.free_port()}"\nworker_wait_seconds = 0')
-    with pytest.raises(InputError, match=r"no scheduler answers at tcp://127\.0\.0\.1"):
+    run.configure(execution=f'dask = "tcp://127.0.0.1:{processes.free_port()}"')
+    impatient = dask.config.set({"distributed.comm.timeouts.connect": "1s"})
+    with impatient, pytest.raises(InputError, match=r"no scheduler answers at tcp://127\.0\.0\.1"):
         flows.evaluate(run.config)

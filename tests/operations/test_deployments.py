@@ -21,7 +21,7 @@ from helpers import posteval
 
 CHECK = '[[checks]]\nmetric = "reward/correct"\nmax_drop = 0.1\n'
 NEVER = "0 0 29 2 *"
-OFTEN = "* * * * * */10"  # the sixth field is the second
+OFTEN = "* * * * * */5"  # the sixth field is the second
 PROMPTLY = {
     "PREFECT_WORKER_QUERY_SECONDS": "1",
     "PREFECT_WORKER_PREFETCH_SECONDS": "0",
@@ -110,10 +110,8 @@ def test_two_workers_run_the_deployments(run, production, alerts, processes, unt
 
     run.configure(CHECK + run.COVARIANCE, "quiet_seconds = 0\nworker_wait_seconds = 0")
     run.save(0, accuracy=0.9)
-    for _ in range(2):
-        deployed = posteval("deploy", run.config, "--cron", NEVER, env=api.env)
-        assert deployed.returncode == 0, deployed.stderr
-    assert len(api.post("deployments/filter")) == 5
+    deployed = posteval("deploy", run.config, "--cron", NEVER, env=api.env)
+    assert deployed.returncode == 0, deployed.stderr
 
     # With no worker in the GPU pool, the ad-hoc run says so.
     worker("posteval-cpu")
@@ -137,6 +135,7 @@ def test_two_workers_run_the_deployments(run, production, alerts, processes, unt
     (run.folder / "run/checkpoint-0/DONE").touch()
     late = run.save(20, ranks=1, accuracy=0.2)
     assert posteval("deploy", run.config, "--cron", OFTEN, env=api.env).returncode == 0
+    assert len(api.post("deployments/filter")) == 5
     until(sweeps, "a sweep")
     assert run.statuses(run.published())["checkpoint-20"] == "pending"
     run.save(20, accuracy=0.2)

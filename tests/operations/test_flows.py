@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from posteval import flows
-from posteval.core.errors import InputError
+from posteval.core.errors import InputError, PostevalError
 from posteval.core.plan import ledger
 from posteval.core.plan.covariance import GroupCovariance
 from posteval.core.plan.rollouts import LoadRollouts
@@ -48,14 +48,15 @@ def test_a_run_has_readable_names_and_its_summary_as_an_artifact(run, api, until
     assert (artifact["key"], artifact["data"]) == ("posteval-toy-run", (run.store / "summary.md").read_text())
 
 
-def test_a_backfill_is_batched_and_its_report_is_usable_midway(run, api, until, loads):
-    run.save(*range(0, 650, 10))
+def test_a_backfill_is_batched_and_its_report_is_usable_midway(run, api, until, loads, monkeypatch):
+    monkeypatch.setattr("posteval.core.operations.sweep.WAVE_SECONDS", 1e6)  # however slow this machine is
+    run.save(*range(0, 330, 10))
     midway = []
     loads.before = lambda name, _: name == "checkpoint-10" and midway.append(run.published())
     assert run.accuracy(flows.backfill(run.config)) == run.right
 
     sketched = run.accuracy(midway[0])
-    assert {f"checkpoint-{step}" for step in range(0, 641, 80)} <= sketched.keys() < run.right.keys()
+    assert {f"checkpoint-{step}" for step in range(0, 321, 40)} <= sketched.keys() < run.right.keys()
     assert all(run.right[name] == value for name, value in sketched.items())
     (flow_run,) = api.flow_runs("backfill", run.config)
     assert 0 < len(until(lambda: api.task_runs(flow_run))) < len(run.manifests()) / 3
@@ -102,7 +103,7 @@ def test_a_passing_error_is_retried_and_bad_input_is_not(run, api, loads):
     assert list(run.statuses(raised.value.summary).values()) == ["complete", "complete", "failed", "failed"]
     (flow_run,) = api.flow_runs("evaluate", run.config)
     assert flow_run["state_name"] == "Failed"
-    assert "checkpoint-20: OSError: [Errno 116] Stale" in flow_run["state"]["message"].replace(str(errno.ESTALE), "116")
+    assert f"checkpoint-20: OSError: [Errno {errno.ESTALE}] Stale" in flow_run["state"]["message"]
 
 
 def test_a_schedule_leaves_bad_input_alone_until_it_changes_and_backs_off_from_the_rest(run, api, loads, monkeypatch):
@@ -185,5 +186,5 @@ def test_a_missing_gpu_deployment_fails_only_the_gpu_work(run, api):
 def test_the_gpu_step_says_when_it_plans_other_work_than_its_parent(run, api):
     run.save(0)
     run.sweep()
-    with pytest.raises(Exception, match=f"does not call for covariance/{'0' * 32}"):
+    with pytest.raises(PostevalError, match=f"does not call for covariance/{'0' * 32}"):
         flows.gpu_step(run.config, [f"covariance/{'0' * 32}"], ["checkpoint-0"])

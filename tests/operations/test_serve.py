@@ -14,7 +14,7 @@ def test_it_evaluates_a_checkpoint_that_appears_and_stops_cleanly(run, processes
     run.configure(execution='ready_file = "DONE"')
     port = processes.free_port()
     env = {"PREFECT_HOME": str(tmp_path / "prefect"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
-    serving = processes.posteval("serve", run.config, "--cron", "* * * * * */10", "--port", port, env=env)
+    serving = processes.posteval("serve", run.config, "--cron", "* * * * * */5", "--port", port, env=env)
     api = api_at(f"http://127.0.0.1:{port}/api")
     until(lambda: (run.store / "summary.json").exists(), "a sweep before the training starts")
     (run.save(0) / "DONE").touch()
