@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from posteval import __version__
-from posteval.cli import evaluate
+from posteval.cli import evaluate, operations
 from posteval.cli.demo import demo
 from posteval.cli.init import init
 from posteval.cli.probes import probes
@@ -20,12 +20,16 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     init,
     evaluate.run,
+    operations.backfill,
     evaluate.audit,
     evaluate.compare,
     evaluate.status,
     evaluate.report,
     slice_command,
     probes,
+    operations.serve,
+    operations.deploy,
+    operations.gc,
     demo,
 ):
     app.command(command.__name__.removesuffix("_command"))(command)

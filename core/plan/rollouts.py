@@ -1,11 +1,15 @@
 """Load eval shards."""
 
+import glob
 from dataclasses import dataclass, field
 
+from posteval.core.config import Config
+from posteval.core.config.inference import COMPLETIONS
 from posteval.core.config.inputs import Shards
 from posteval.core.errors import IncompleteError
 from posteval.core.plan.model import CheckpointPlan, Plan
 from posteval.core.store import Draft, Job, Source, Store
+from posteval.core.store.sources import find
 
 # A shard gets a task of its own only on a cluster, and where reading it outweighs storing it twice.
 FAN_OUT_FROM_BYTES = 32 << 20
@@ -45,9 +49,7 @@ class LoadRollouts(Job):
 
 def plan_rollouts(plan: Plan, checkpoint: CheckpointPlan) -> None:
     config = plan.config
-    inference_reads_them = getattr(config.inference, "inputs", None) == "completions"
-    is_weights = checkpoint.checkpoint.url.endswith((".onnx", ".safetensors"))
-    if config.shards is None and (is_weights or not (config.rewards or config.covariance or inference_reads_them)):
+    if config.shards is None and not _implies_shards(config, checkpoint):
         return
     settings = config.shards or Shards()
     shards = checkpoint.files("shards", settings.files)
@@ -58,7 +60,20 @@ def plan_rollouts(plan: Plan, checkpoint: CheckpointPlan) -> None:
         )
     join = plan.digests.file(settings.join.file) if settings.join else None
     reading = settings.for_reading()
-    fan_out = getattr(config.execution, "dask", None) and len(shards) > 1
+    fan_out = config.execution.dask and len(shards) > 1
     fan_out = fan_out and max(shard.size for shard in shards) >= FAN_OUT_FROM_BYTES
     read = tuple(ReadShard(shard, reading, join) for shard in shards) if fan_out else ()
     checkpoint.add_or_keep("rollouts", LoadRollouts(shards, reading, join, read))
+
+
+def _implies_shards(config: Config, planned: CheckpointPlan) -> bool:
+    """Whether a configuration with no [shards] still means the default ones to be read."""
+    checkpoint = planned.checkpoint
+    if checkpoint.url.endswith((".onnx", ".safetensors")):
+        return False
+    if config.covariance or (config.inference and config.inference.inputs == COMPLETIONS):
+        return True
+    if config.preference and not checkpoint.is_file:  # the rewards may be there only to judge the pairs
+        had_them = planned.record is not None and "shards" in planned.record.sources
+        return bool(config.rewards and (had_them or find(f"{glob.escape(checkpoint.url)}/{Shards().files}")))
+    return bool(config.rewards)

@@ -44,9 +44,10 @@ def test_the_wheel_runs_beside_a_users_own_core_and_tasks(wheel, tmp_path):
         (tmp_path / f"{name}.py").write_text("def reward(completions): return [len(c) for c in completions]")
     write_jsonl(tmp_path / "1.jsonl", [{"sample_id": 1, "output_text": "four"}])
     write_config(tmp_path, '[checkpoints]\nglob = "*.jsonl"\n[[rewards]]\nname = "r"\nuse = "tasks:reward"')
-    script = "import sys, posteval.cli.main as m; assert '/site/' in m.__file__; sys.argv[1:] = ['run', '.', '--json']; m.main()"
+    script = "import posteval.cli.main as m; assert '/site/' in m.__file__; m.main()"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-c", script, "run", ".", "--json"]
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert value_of(json.loads(run.stdout), "reward/r") == 4
 
