@@ -108,6 +108,14 @@ LASTING = (
 )
 """Findings whose checkpoint is where something began. Any other's is only where it was seen."""
 
+RECOVERED = {
+    "reward_gamed": "A true metric dipped while the reward rose",
+    "reasoning_collapse": "Reasoning dipped while the reward rose",
+    "forgetting": "The model forgot for a while",
+    "regression": "A score dipped",
+}
+"""What these are called once the latest checkpoint is as good as any before they began."""
+
 _BREAKDOWN = re.compile(r"(.+?)\[([^=]+)=(.*)\]", re.DOTALL)
 
 

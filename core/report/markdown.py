@@ -71,7 +71,7 @@ def _metrics(overview: Overview) -> Iterator[str]:
     for metric, end in ends.items():
         change = interval(end.delta, signed=True) if end.delta else "–"
         label = text(metric) + ("" if end.at == first.at else f", at {text(end.at)}")
-        before = number(end.before and end.before["value"])
+        before = number(end.before["value"] if end.before else None)
         rows.append([label, before, interval(end.after), f"**{change}**" if is_clear(end.delta) else change])
     yield "### Metrics"
     yield _table(["metric", text(first.since), text(first.at), "change"], rows)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from posteval.core.report.changes import FEW_PROMPTS
-from posteval.core.report.glossary import LASTING, TOTAL, finding_title, gravity
+from posteval.core.report.glossary import LASTING, RECOVERED, TOTAL, finding_title, gravity, term
 from posteval.core.report.words import interval, units_of
 from posteval.core.statistics import mean, unpaired_difference
 
@@ -93,14 +93,30 @@ class Overview:
 
     @cached_property
     def worries(self) -> list[Worry]:
-        kinds: dict[str, list[Json]] = {}
-        for finding in sorted(self.summary["findings"], key=lambda finding: gravity(finding["code"])):
-            kinds.setdefault(finding["code"], []).append(finding)
-        return [Worry(code, finding_title(code), self._when(code, alike), alike) for code, alike in kinds.items()]
+        """Gravest first, and those that are over last."""
+        kinds: dict[tuple[bool, str], list[Json]] = {}
+        for finding in self.summary["findings"]:
+            kinds.setdefault((self._is_over(finding), finding["code"]), []).append(finding)
+        ranked = sorted(kinds, key=lambda kind: (kind[0], gravity(kind[1])))
+        return [self._worry(code, kinds[is_over, code], is_over) for is_over, code in ranked]
 
-    def _when(self, code: str, findings: list[Json]) -> str | None:
+    def _worry(self, code: str, findings: list[Json], is_over: bool) -> Worry:
         names = sorted({f["checkpoint"] for f in findings if f["checkpoint"]}, key=self.places.__getitem__)
-        return f"{'since' if code in LASTING else 'first at' if names[1:] else 'at'} {names[0]}" if names else None
+        if is_over:
+            return Worry(code, RECOVERED[code], f"from {names[0]}, and has recovered", findings)
+        when = f"{'since' if code in LASTING else 'first at' if names[1:] else 'at'} {names[0]}" if names else None
+        return Worry(code, finding_title(code), when, findings)
+
+    def _is_over(self, finding: Json) -> bool:
+        metric = finding["metric"]
+        if finding["code"] not in RECOVERED or metric not in self.readings or self.window_of(metric) > 1:
+            return False
+        # A penalty regresses by rising, which its name doesn't tell.
+        falls = [c["difference"]["value"] for c in self.summary["changes"] if c["metric"] == metric and not c["better"]]
+        sign = -np.sign(falls[0]) if falls else term(metric).better or 1
+        levels = {place: sign * numbers["value"] for place, numbers in self.readings[metric].items()}
+        earlier = [level for place, level in levels.items() if place < self.places[finding["checkpoint"]]]
+        return bool(earlier) and bool(levels[max(levels)] >= max(earlier))
 
     @cached_property
     def gains(self) -> list[Json]:

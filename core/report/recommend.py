@@ -22,7 +22,7 @@ LASTING_FAULTS = {
     "reasoning_collapse": "it reasons less",
     "forgetting": "it has begun to forget",
     "reward_gamed": "it games the reward",
-    "regression": "a score got worse",
+    "regression": "it scores worse",
     "chosen_logprob_fell": "it finds the chosen answers less likely",
 }
 OWN_FAULTS = {
@@ -120,11 +120,11 @@ def _choice(
 
     ties, faults = ties_of(best), list(dict.fromkeys(_faults(history, findings, best)))
     runners_up = [results for results in rest if results.name in ties][:MOST_RUNNERS_UP] if faults else []
-    top = f"the {'highest' if sign > 0 else 'lowest'}"
+    top, wrong = "the highest" if sign > 0 else "the lowest", faults and _listed(faults, "and", len(faults))
     if keep := next((results for results in runners_up if not any(_faults(history, findings, results))), None):
         message = (
             f"Keep {keep.name}: its {metric}{why}, {interval(keep.estimates[metric])}, can't be told apart from "
-            f"{top}. That is {best.name}'s, but {_listed(faults, 'and')}."
+            f"{top}. That is {best.name}'s, but {wrong}."
         )
         ties, faults = ties_of(keep), []
     else:
@@ -134,7 +134,7 @@ def _choice(
             message += f", though it can't be told apart from {_listed(ties, 'or')}"
         elif rest and best.estimates[metric].n:
             message += ", and is ahead of every other beyond noise"
-        message += f". But {_listed(faults, 'and')}." if faults else "."
+        message += f". But {wrong}." if faults else "."
     choice = {"name": keep.name, "metric": metric, "estimate": keep.estimates[metric].model_dump(), "best": best.name}
     return choice | {"ties": ties, "faults": faults, "message": message}
 
@@ -186,12 +186,12 @@ def _still_worse(history: History, finding: Finding, best: Results) -> str | Non
         return None
     before = max(series[: names.index(str(finding.checkpoint))], key=lambda r: sign * (r.estimates[metric].value or 0))
     change = history.difference(metric, best, before)
-    if not change or change.p is None or change.p >= ALPHA or sign * (change.value or 0) >= 0:
+    if not change or change.p is None or change.p >= ALPHA / (len(series) - 1) or sign * (change.value or 0) >= 0:
         return None
     now, then = (number(results.estimates[metric].value) for results in (best, before))
     return f"{metric} {now}, from {then}"
 
 
-def _listed(items: Sequence[str], joint: str) -> str:
-    named = [*items[:MOST_NAMED], f"{len(items) - MOST_NAMED:,} more"] if len(items) > MOST_NAMED else list(items)
+def _listed(items: Sequence[str], joint: str, most: int = MOST_NAMED) -> str:
+    named = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
     return f"{', '.join(named[:-1])} {joint} {named[-1]}" if named[1:] else named[0]

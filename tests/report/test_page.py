@@ -156,3 +156,17 @@ def test_the_300_step_log_stays_under_10_mb(tmp_path):
     assert len(summary["checkpoints"]) == 300
     assert summary["recommended"]["name"] is None
     assert (tmp_path / "posteval-out/report.html").stat().st_size < 10e6
+
+
+@pytest.mark.parametrize(
+    ("weight", "last", "headline"),
+    [
+        (1, -1, "A score got worse since step-1"),
+        (1, 1, "A score dipped from step-1, and has recovered"),
+        (-1, -1, "A score got worse since step-1"),
+        (-1, 1, "A score dipped from step-1, and has recovered"),
+    ],
+)
+def test_the_headline_says_whether_a_fall_is_over(report, weight, last, headline):
+    steps = {step: {"score": BASE + weight * change} for step, change in enumerate((0, -1, last))}
+    assert f"warn {headline} 1 finding" in text(report(steps, f"weight = {weight}"))

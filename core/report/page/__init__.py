@@ -32,7 +32,10 @@ EVIDENCE = {
     "preference": ("preferences", "length", "answers", "label", "annotators", "tokenizers"),
 }
 
-_FIGURE = re.compile(r"(?<![\w.\-/@])([-+−]?\d+\.\d+|\d+%)(?![\w/])( \[[-+−\d.,e]+, [-+−\d.,e]+\])?")
+_FIGURE = re.compile(
+    r"(?P<range>\[[-+−\d.,e]+, [-+−\d.,e]+\])|(?P<basis>\(95% interval[^)]*\))"
+    r"|(?P<figure>(?<![\w.\-/@])(?:[-+−]?\d+\.\d+(?:e[-+]\d+)?|\d+%)(?![\w/]))"
+)
 
 
 def page(summary: Json, history: History) -> str:
@@ -68,14 +71,13 @@ def _anchor(metric: str) -> str:
 
 
 def _prose(message: str) -> Markup:
-    """A sentence with its figures marked, so that they stand out and an interval stays on one line."""
-    marked = Markup('<b>{}</b><span class="range">{}</span>')
-    pieces, start = [], 0
-    for match in _FIGURE.finditer(message):
-        figure, bounds = (re.sub(r"(?<!e)-", "−", part or "") for part in match.groups())
-        pieces += [escape(message[start : match.start()]), marked.format(figure, bounds)]
-        start = match.end()
-    return Markup().join([*pieces, escape(message[start:])])
+    """A sentence in which the figures stand out, and their intervals recede."""
+
+    def marked(match: re.Match[str]) -> str:
+        typeset = re.sub(r"(?<!e)-(?=\d)", "−", match[0])
+        return f'<span class="{match.lastgroup}">{typeset}</span>'
+
+    return Markup(_FIGURE.sub(marked, str(escape(message))))
 
 
 @cache

@@ -139,7 +139,7 @@ def _retention(overview: Overview) -> Iterator[Chart]:
     later = list(overview.readings.get("retention/loss", {}).values())[1:]
     measure = "loss" if all(numbers["delta"] for numbers in later) else "bits_per_byte"
     both = [f"retention/{measure}", f"validation/{measure}"]
-    if all(metric in overview.readings for metric in both):
+    if all(metric in overview.readings and overview.window_of(metric) == 1 for metric in both):
         meaning = "Retention loss rising while validation loss falls is the mark of forgetting."
         yield Chart(both, "Retention against validation", ["retention", "validation"], meaning, change=True)
     yield from map(Chart.of, both)
@@ -151,7 +151,8 @@ def _preference(overview: Overview) -> Iterator[Chart]:
     yield from _breakdowns(overview, "preference/accuracy")
     sides = ["preference/chosen_logprob", "preference/rejected_logprob"]
     meaning = "The margin can grow while both answers lose probability."
-    yield Chart(sides, "Log-probability of the answers", ["chosen", "rejected"], meaning, change=True)
+    if sides[0] in overview.readings and overview.window_of(sides[0]) == 1:
+        yield Chart(sides, "Log-probability of the answers", ["chosen", "rejected"], meaning, change=True)
 
 
 _LEADS = dict(zip(SECTIONS, (_rewards, _signal, _audit, _drift, _retention, _preference), strict=True))

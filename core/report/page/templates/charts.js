@@ -6,6 +6,8 @@
   const SHADES = [[0, "#f3f7fa"], [0.5, "#7fbbe0"], [1, "#06365c"]];
   const MOST_MARKED = 40;
   const MOST_BANDS = 3;
+  const FEWEST_UNITS = 5;
+  const BOUNDS = ["value", "low", "high"];
 
   const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   // Plotly reads a few tags in any label, links among them.
@@ -16,7 +18,7 @@
   const known = (value) => value !== null && value !== undefined;
 
   function interval(series, prefix, i) {
-    const [value, low, high] = ["value", "low", "high"].map((bound) => series[prefix + bound]?.[i]);
+    const [value, low, high] = BOUNDS.map((bound) => series[prefix + bound]?.[i]);
     const signed = prefix !== "";
     return number(value, signed) + (known(low) ? ` [${number(low, signed)}, ${number(high, signed)}]` : "");
   }
@@ -38,16 +40,17 @@
     });
   }
 
+  function column(spec, metric, bound) {
+    const series = DATA.series[metric];
+    const values = series[(spec.change ? "delta_" : "") + bound];
+    return series.at.map((place, i) => (spec.change && place === DATA.baseline ? 0 : (values?.[i] ?? null)));
+  }
+
   function traces(spec, metric, index) {
     const series = DATA.series[metric];
     const color = COLOURS[index % COLOURS.length];
     const name = spec.metrics.length > 1 ? short(spec.labels[index], 32) : "";
-    const column = (bound) =>
-      series.at.map((place, i) => {
-        if (spec.change && place === DATA.baseline) return 0;
-        return series[(spec.change ? "delta_" : "") + bound]?.[i] ?? null;
-      });
-    const [y, low, high] = ["value", "low", "high"].map(column);
+    const [y, low, high] = BOUNDS.map((bound) => column(spec, metric, bound));
     const x = series.at.map(xOf);
     const shared = { x, name, legendgroup: metric, showlegend: false, hoverinfo: "text" };
     const text = series.at.map((_, i) => tooltip(series, name, i));
@@ -113,6 +116,18 @@
     };
   }
 
+  /** The interval of two or three prompts is so wide that it would flatten the lines, so it may run off the chart. */
+  function yRange(spec) {
+    const held = spec.metrics.flatMap((metric) => {
+      const [value, ...bounds] = BOUNDS.map((bound) => column(spec, metric, bound));
+      if (spec.metrics.length > MOST_BANDS) return value;
+      return [value, ...bounds.map((ends) => ends.filter((_, i) => DATA.series[metric].n?.[i] >= FEWEST_UNITS))].flat();
+    });
+    const [low, high] = [Math.min, Math.max].map((pick) => held.filter(known).reduce((a, b) => pick(a, b), pick()));
+    if (low < high) return [low - 0.07 * (high - low), high + 0.07 * (high - low)];
+    return low >= 0 && low <= 1 ? [-0.05, 1.05] : undefined;
+  }
+
   function lines(spec) {
     const data = spec.metrics.flatMap((metric, index) => traces(spec, metric, index));
     const frame = { ...layout(spec), ...marks(spec) };
@@ -123,8 +138,7 @@
     Object.assign(frame.xaxis, DATA.steps ? {} : namedTicks(places, 6, xOf));
     Object.assign(frame.xaxis, { range: [first - room, last + room], title: { text: DATA.steps ? "step" : "checkpoint", standoff: 6 } });
     frame.yaxis.title = { text: spec.change ? `change, ${unit}` : unit, standoff: 8 };
-    const values = data.flatMap((trace) => trace.y).filter(known);
-    if (values.every((value) => value === values[0]) && values[0] >= 0 && values[0] <= 1) frame.yaxis.range = [-0.05, 1.05];
+    frame.yaxis.range = yRange(spec);
     return [data, frame];
   }
 
