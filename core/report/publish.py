@@ -36,7 +36,8 @@ def _state(plan: Plan) -> str:
     """A hash of all that the files depend on."""
     work = [({s: job.id for s, job in slots.jobs.items()}, standing(plan, slots)) for slots in plan.all_slots()]
     judged = sorted(plan.selected) if plan.config.checks else None
-    return fingerprint([__version__, plan.config, plan.store.url, plan.found, list(plan.checkpoints), judged, work])
+    is_deleted = {name: bool(checkpoint.gone) for name, checkpoint in plan.checkpoints.items()}
+    return fingerprint([__version__, plan.config, plan.store.url, plan.found, is_deleted, judged, work])
 
 
 def _current(plan: Plan, state: str) -> dict[str, Any] | None:
