@@ -71,6 +71,7 @@ class Sweep:
         """The checkpoint of each of those jobs."""
         self.summary: dict[str, Any] = {}
         """As it was last published."""
+        self.report_seconds = 0.0
         retried(self._find, self.config.execution.retry_delays)
 
     @property
@@ -112,7 +113,7 @@ class Sweep:
         return lease(self.plan.store, planned_ids(self.plan))
 
     def waves(self, width: int) -> Iterator[Wave]:
-        """A few checkpoints at first, then as many as take about a minute, with a report after each wave."""
+        """A few checkpoints at first, then as many as take a minute, or ten times as long as the report between."""
         turns = list(self.turns.values())
         size = max(width, FIRST_WAVE)
         if any(job.gpu for job in self.jobs) and self.request.backfill:
@@ -121,17 +122,24 @@ class Sweep:
             size += len(turns) == size + 1
             wave, turns, started = turns[:size], turns[size:], time.monotonic()
             yield Wave([job for jobs in wave for job in jobs], is_last=not turns)
-            size = max(width, int(size * min(64, WAVE_SECONDS / (time.monotonic() - started))))
+            worked = time.monotonic() - started - self.report_seconds
+            size = max(width, int(size * min(64, max(WAVE_SECONDS, 10 * self.report_seconds) / max(worked, 1e-3))))
 
     def report(self, *, replan: bool = True) -> dict[str, Any]:
         """Publish the store as it is now, with whatever other sweeps have added to it."""
+        started = time.monotonic()
         self.summary = retried(lambda: self._report(replan), self.config.execution.retry_delays)
+        self.report_seconds = time.monotonic() - started
         return self.summary
 
     def _find(self) -> None:
         self.plan = plan = self._plan()
         if not self.request.scheduled:
             require_checkpoints(plan)
+        with plan.store.listed():
+            self._take_turns(plan)
+
+    def _take_turns(self, plan: Plan) -> None:
         self.turns, self.owners = {}, {}
         planned = [slots for slots in asked_for(plan) if isinstance(slots, CheckpointPlan)]
         if self.request.backfill:
@@ -182,7 +190,8 @@ class Sweep:
         return [name for name, ready in self.readiness.items() if not ready.waits_for or ready.is_stuck]
 
     def _remember(self, plan: Plan) -> None:
-        remember(plan)
+        with plan.store.listed():
+            remember(plan)
         claim(plan, self.path)
 
     def _report(self, replan: bool) -> dict[str, Any]:
@@ -196,12 +205,15 @@ class Sweep:
                 seen = read_records(self.plan.store, self.config.checkpoints)
                 self.plan = self._plan(among={*self.plan.selected, *seen})
                 self._remember(self.plan)
-            left = self._left()
-            summary = publish(self.plan, force=force)
-            if self.plan.store.names(RECORDS) == records and self._left() == left:
+            store = self.plan.store
+            with store.listed():
+                left = self._left()
+                summary = publish(self.plan, force=force)
+            if live_leases(store):  # a sweep is still at work, and will publish after this
                 return summary
-            if live_leases(self.plan.store):  # a sweep is still at work, and will publish after this
-                return summary
+            with store.listed():
+                if store.names(RECORDS) == records and self._left() == left:
+                    return summary
             force = replan = True
 
     def _left(self) -> int:

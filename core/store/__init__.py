@@ -37,6 +37,7 @@ class Store:
     def __init__(self, url: str) -> None:
         self.url = url
         self._finished: dict[str, Artifact] = {}
+        self._listed: dict[str, set[str]] | None = None
 
     def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
         return Store, (self.url,)
@@ -62,6 +63,8 @@ class Store:
     def find(self, job: Job) -> Artifact | None:
         """The job's artifact, if it is finished and whole."""
         if job.id not in self._finished:
+            if self._is_unlisted(f"artifacts/{job.id}"):
+                return None
             root = f"{self.url}/artifacts/{job.id}"
             try:
                 artifact = Artifact(root, Manifest.model_validate_json(_read(f"{root}/{MANIFEST}")))
@@ -99,6 +102,8 @@ class Store:
 
     def read_json(self, name: str) -> Any:
         """One of the store's own small records, or None."""
+        if self._is_unlisted(name):
+            return None
         try:
             return json.loads(_read(f"{self.url}/{name}"))
         except (FileNotFoundError, NotADirectoryError):
@@ -120,12 +125,31 @@ class Store:
 
     def names(self, folder: str) -> list[str]:
         """What one of the store's folders holds."""
+        url = f"{self.url}/{folder}"
         try:
-            paths = filesystem(self.url).ls(f"{self.url}/{folder}", detail=False)
+            paths = filesystem(url).ls(url, detail=False) if is_remote(url) else os.listdir(url)  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
             return []
         names = (path.rstrip("/").rpartition("/")[2] for path in paths)
         return sorted(name for name in names if not name.startswith("."))
+
+    @contextmanager
+    def listed(self) -> Iterator[None]:
+        """Within it, one listing of a folder says what is missing there, where else each would cost a request.
+        For looking at much unfinished work, while none is being done here."""
+        self._listed = {}
+        try:
+            yield
+        finally:
+            self._listed = None
+
+    def _is_unlisted(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        if self._listed is None or not folder:
+            return False
+        if folder not in self._listed:
+            self._listed[folder] = set(self.names(folder))
+        return name not in self._listed[folder]
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -56,7 +56,7 @@ class Job:
     def key(self) -> str:
         return fingerprint([self.kind, self.inputs])
 
-    @property
+    @cached_property
     def id(self) -> str:
         return f"{self.kind}/{self.key}"
 
