@@ -78,10 +78,9 @@ def _run_flow(sweep: Sweep) -> None:
         with _progress(sweep.jobs), suppress(flows.UnfinishedError):  # the summary has the errors
             if steps := request.backfill:
                 flows.backfill(request.config, steps.first, steps.last, steps.every)
-            elif request.audit_only:
-                flows.audit(request.config)
             else:
-                flows.evaluate(request.config, list(request.checkpoints) or None)
+                flow = flows.audit if request.audit_only else flows.evaluate
+                flow(request.config, list(request.checkpoints) or None)
     finally:
         planned.reset(token)
 

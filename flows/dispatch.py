@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from threading import Event
 from typing import Any
 
-from prefect.states import State
+from prefect.client.schemas.objects import State
 
 from posteval.core.errors import PostevalError
 from posteval.core.operations.batches import MOST_BYTES, batches

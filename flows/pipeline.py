@@ -62,9 +62,9 @@ def sweep(config: str, gpu_deployment: str | None = None) -> dict[str, Any]:
 
 
 @posteval_flow("audit")
-def audit(config: str, gpu_deployment: str | None = None) -> dict[str, Any]:
+def audit(config: str, checkpoints: list[str] | None = None, gpu_deployment: str | None = None) -> dict[str, Any]:
     """The reward audit, and no more than it needs."""
-    return run_sweep(Request(config, audit_only=True), gpu_deployment)
+    return run_sweep(Request(config, tuple(checkpoints or ()), audit_only=True), gpu_deployment)
 
 
 @posteval_flow("gpu-step")

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from prefect import Task, get_run_logger
+from prefect.client.schemas.objects import State
 from prefect.futures import PrefectWrappedFuture
-from prefect.states import State
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from posteval.core.config.execution import Execution
@@ -49,9 +49,9 @@ class Cluster(Threads):
         return True
 
     def submit(self, task: Task[..., Any], parameters: dict[str, Any], after: list[State[Any]], gpu: bool) -> Future:
-        import dask
+        from dask.base import annotate
 
-        with dask.annotate(resources={GPU: 1} if gpu else {}):
+        with annotate(resources={GPU: 1} if gpu else {}):
             return super().submit(task, parameters, after, gpu)
 
     def lacks(self, gpu: bool) -> str | None:
@@ -91,7 +91,7 @@ def runner_for(settings: Execution) -> Iterator[Threads]:
             yield Threads(pool, settings)
         return
     try:
-        from prefect_dask import DaskTaskRunner
+        from prefect_dask.task_runners import DaskTaskRunner
     except ImportError:
         raise InputError("execution.dask needs prefect-dask. Install posteval with its `dask` extra.") from None
     with ExitStack() as stack:

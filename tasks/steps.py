@@ -25,14 +25,13 @@ def may_pass(task: Any, run: Any, state: State[Any]) -> bool:
 
 def _step(name: str, description: str) -> StepTask:
     return task(
-        do,
         name=name,
         description=description,
         task_run_name=f"{name}: {{work.label}}",
         cache_policy=NO_CACHE,
         persist_result=False,
         retry_condition_fn=may_pass,
-    )
+    )(do)
 
 
 load_eval_shards = _step("load eval shards", "Shards into one rollouts table.")

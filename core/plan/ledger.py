@@ -14,7 +14,7 @@ from posteval.core.store import Job, Store, fingerprint
 from posteval.core.store.sources import Digests
 
 DIGESTS, RECORDS, FAILURES = "digests.json", "checkpoints", "failures"
-FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 60, 6 * 3600
+FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 60, 24 * 3600
 
 
 class Failure(BaseModel):
@@ -35,12 +35,12 @@ class Failure(BaseModel):
         )
 
     def is_due(self, job: Job, settings: str) -> bool:
-        """Whether a schedule should try again: at once after a change, and else ever more rarely, or on bad
-        input never."""
+        """Whether a schedule should try again: at once after a change, and else ever more rarely. Bad input
+        gets the longest rest rather than an endless one, as its cure may lie elsewhere: a package, a judge's server."""
         if self.circumstances != _circumstances(job, settings):
             return True
-        rest = min(FIRST_REST_SECONDS * 2 ** (self.attempts - 1), LONGEST_REST_SECONDS)
-        return not self.bad_input and time.time() - self.at >= rest
+        rest = LONGEST_REST_SECONDS if self.bad_input else FIRST_REST_SECONDS * 2 ** (self.attempts - 1)
+        return time.time() - self.at >= min(rest, LONGEST_REST_SECONDS)
 
 
 def read_digests(store: Store) -> Digests:
