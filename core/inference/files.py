@@ -24,6 +24,8 @@ TOKENIZER_FILES = (
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
+# verl's merger leaves a LoRA run's base weights as they were, and saves what was learned in lora_adapter/.
+ADAPTERS = ("adapter_config.json", "lora_adapter")
 
 # What a folder may hold in place of weights that can be read, and the way from there.
 UNUSABLE = {
@@ -51,9 +53,12 @@ def model_files(digests: Digests, url: str) -> tuple[Source, ...]:
         raise InputError(f"{url} does not exist. Check the model's path in the configuration.")
     if filesystem(url).isfile(url):
         folder, _, name = url.rpartition("/")
-        return model_files(digests, folder) if name in (WEIGHTS, INDEX) else _onnx_files(digests, url)
+        if name in (WEIGHTS, INDEX):
+            return _safetensors_files(digests, folder, _listing(folder))
+        return _onnx_files(digests, url)
     held = _listing(url)
     if WEIGHTS in held or INDEX in held:
+        _require_no_adapter(url, held)
         return _safetensors_files(digests, url, held)
     usual = [name for name in USUAL_GRAPHS if filesystem(url).isfile(f"{url}/{name}")]
     graphs = usual[:1] or matching(held, "*.onnx")
@@ -129,6 +134,16 @@ def _listing(folder: str) -> list[str]:
     if not filesystem(folder).isdir(folder):
         return []
     return sorted(PurePosixPath(path).name for path in filesystem(folder).ls(folder, detail=False))
+
+
+def _require_no_adapter(folder: str, held: list[str]) -> None:
+    """Scored without it, every checkpoint would be the base model, and nothing would seem to have changed."""
+    if adapter := next((name for name in ADAPTERS if name in held), None):
+        raise InputError(
+            f"{folder} holds an adapter ({adapter}) beside its weights, which may not include it. Merge it with "
+            "PEFT's merge_and_unload(), and evaluate the result. If they do include it, name the file in place of "
+            f"the folder: {WEIGHTS if WEIGHTS in held else INDEX}."
+        )
 
 
 def _safetensors_files(digests: Digests, folder: str, held: list[str]) -> tuple[Source, ...]:

@@ -227,14 +227,21 @@ def _record_items(source: Source, columns: Mapping[str, str]) -> Iterator[Item]:
     fields = list(columns.values()) or ["text", "messages", "input_ids"]
     for batch in read_records(source, expect=fields):
         for index, record in enumerate(batch.records):
-            value = next((record[name] for name in fields if record.get(name) is not None), None)
+            field = next((name for name in fields if record.get(name) is not None), "")
+            value = record.get(field) if field else None
+            if isinstance(value, str) and field in ("messages", "input_ids"):
+                raise InputError(
+                    f"{batch.where(index)}: `{field}` is the text {value!r:.40}, not a list. Use JSONL or Parquet."
+                )
             if isinstance(value, str) or is_conversation(value):
                 yield value or ""
             elif isinstance(value, list) and all(type(token) is int for token in value):
                 if any(record.get("token_type_ids") or ()):
                     raise InputError(f"{batch.where(index)} has token_type_ids, which need .npz, HDF5 or Parquet.")
-                ids = np.array(value, np.int64)
-                yield ids[np.array(record["attention_mask"], bool)] if record.get("attention_mask") else ids
+                mask = record.get("attention_mask") or [1] * len(value)
+                if not isinstance(mask, list) or len(mask) != len(value):
+                    raise InputError(f"{batch.where(index)}: attention_mask needs a 0 or a 1 for each of the ids.")
+                yield np.array(value, np.int64)[np.array(mask, bool)]
             else:
                 raise InputError(
                     f"{batch.where(index)}: no text, messages or token ids under {' or '.join(map(repr, fields))}. "

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from posteval.core.config.inference import COMPLETIONS, Inference, Pooling, RewardOptions, Running
 from posteval.core.config.rewards import Reward
 from posteval.core.errors import InputError
+from posteval.core.plan.logprobs import Note
 from posteval.core.plan.model import CheckpointPlan, Plan
 from posteval.core.plan.models import Model, fixed_model, language_model, reward_model, reward_options
 from posteval.core.store import Draft, Job, Source, Store
+from posteval.core.store.artifacts import Manifest
 
 __all__ = ["Model", "language_model", "model_reward", "plan_activations", "plan_drift", "reward_model"]
 
 ACTIVATIONS = "activations.h5"
 INDEX = "index.parquet"
+TOO_LATE = "was deleted before its activations were recorded under the present [inference] settings."
 
 
 @dataclass(frozen=True)
@@ -92,24 +95,39 @@ def model_reward(plan: Plan, reward: Reward, rollouts: Job) -> Job:
 
 
 def plan_activations(plan: Plan, checkpoint: CheckpointPlan) -> None:
+    if job := _wanted(plan, checkpoint):
+        checkpoint.add_or_keep("activations", job)
+
+
+def recorded_alike(plan: Plan, checkpoint: CheckpointPlan, kept: Manifest) -> bool:
+    """Whether the tensors that a deleted checkpoint left are what the present settings would give them as."""
+
+    def meaning(inputs: Mapping[str, Any]) -> list[Any]:
+        return [inputs["model"], inputs["rows"], inputs["columns"], inputs["recording"]["pooling"]]
+
+    wanted = _wanted(plan, checkpoint)
+    return wanted is not None and meaning(wanted.inputs) == meaning(kept.inputs)
+
+
+def _wanted(plan: Plan, checkpoint: CheckpointPlan) -> Activations | None:
     settings = plan.config.inference
     if not (settings and settings.inputs):
-        return
+        return None
     if settings.inputs == COMPLETIONS and not plan.config.shards:
         raise InputError(f'inference.inputs = "{COMPLETIONS}" needs a [shards] section, which says where they are.')
     model = fixed_model(plan) or language_model(plan, checkpoint)
     rows = checkpoint.jobs.get("rollouts") if settings.inputs == COMPLETIONS else _input_file(plan, settings.inputs)
-    if model and rows:
-        checkpoint.add_or_keep("activations", _activations(model, rows, settings))
+    return _activations(model, rows, settings) if model and rows else None
 
 
 def plan_drift(plan: Plan, checkpoint: CheckpointPlan) -> None:
     settings = plan.config.inference
     baseline = plan.baseline.jobs.get("activations") if plan.baseline else None
-    if not settings or settings.fixed_model or not plan.baseline:
+    if not settings or settings.fixed_model or not plan.baseline or not baseline:
         return
-    # A baseline that was deleted before it ran under these settings can't be compared with.
     if not isinstance(baseline, Activations) or plan.baseline.is_lost(baseline):
+        advice = "Restore it, or name another in checkpoints.baseline."
+        plan.add("drift/note", Note(f"There is no drift: the baseline, {plan.baseline.name}, {TOO_LATE} {advice}"))
         return
     if "model" not in checkpoint.sources:  # why is already among its problems
         return
@@ -117,7 +135,9 @@ def plan_drift(plan: Plan, checkpoint: CheckpointPlan) -> None:
         # Checkpoints write different completions, so each is run on the baseline's.
         current = _activations(model, baseline.rows, settings)
         drift = Drift(baseline, current, settings.policy_head, settings.cka_rows)
-        if not checkpoint.is_lost(drift):
+        if checkpoint.is_lost(drift):
+            checkpoint.add("drift/note", Note(f"There is no drift: the checkpoint {TOO_LATE}"))
+        else:
             checkpoint.add("drift", drift)
 
 

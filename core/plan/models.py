@@ -24,11 +24,14 @@ if TYPE_CHECKING:
 # What trainers rewrite in config.json, though the graph stays the same.
 INCIDENTAL = {
     *("_name_or_path", "transformers_version", "transformers.js_config", "torch_dtype", "dtype", "use_cache"),
-    *("bos_token_id", "eos_token_id", "initializer_range", "is_llama_config", "task_specific_params"),
+    *("initializer_range", "is_llama_config", "task_specific_params"),
 }
+TOKEN_IDS = {"bos_token_id", "eos_token_id", "pad_token_id"}
+# Decoders that count positions from the pad id, as RoBERTa does.
+PADS_COUNT = ("roberta", "camembert", "data2vec", "xmod")
 
 # Settings that later releases of transformers spell out, at the value that their absence means.
-LATE_DEFAULTS = {"llama": {"mlp_bias": False}}
+LATE_DEFAULTS = {"llama": {"mlp_bias": False, "attention_bias": False, "attention_dropout": 0.0, "pretraining_tp": 1}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,9 +158,10 @@ def _architecture(source: Source) -> dict[str, Any]:
         raise InputError(f"{source.url}: the weights are quantised. Save them in bfloat16, float16 or float32.")
     if not config.get("architectures") or not config.get("model_type"):
         raise InputError(f"{source.url} lacks `architectures` or `model_type`. Save it with save_pretrained().")
-    # A classifier finds its last token by the pad id, and some encoders count positions from it.
-    pads_freely = config["architectures"][0].endswith("ForCausalLM") and "roberta" not in config["model_type"]
-    ignored = INCIDENTAL | ({"pad_token_id"} if pads_freely else set())
+    # Other heads find the token that they pool by its id: a classifier by the pad id, CLIP's by the end token's.
+    is_generator = config["architectures"][0].endswith(("ForCausalLM", "GPT2LMHeadModel"))
+    pads_count = any(family in config["model_type"] for family in PADS_COUNT)
+    ignored = INCIDENTAL | (TOKEN_IDS if is_generator and not pads_count else set())
     defaults = LATE_DEFAULTS.get(config["model_type"], {})
     ignored |= {name for name, value in defaults.items() if config.get(name) == value}
     return {name: value for name, value in config.items() if name not in ignored}

@@ -13,7 +13,7 @@ from posteval.core.errors import IncompleteError, InputError
 from posteval.core.inference.reward import RewardModel
 from posteval.core.inference.tokenizer import Tokenizer
 from posteval.core.plan.inference import Activations, Recording
-from posteval.core.plan.models import model_at
+from posteval.core.plan.models import LATE_DEFAULTS, model_at
 from posteval.core.store.sources import Digests
 
 torch = pytest.importorskip("torch")
@@ -63,6 +63,37 @@ def test_checkpoints_share_one_export_and_keep_their_own_weights(tmp_path, save_
     next((tmp_path / "sharded").glob("*.safetensors")).unlink()
     with pytest.raises(IncompleteError, match=r"lacks model-0000\d-of"):
         planned(tmp_path / "sharded")
+
+
+def export_of(folder, model_type, architecture, **settings):
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"model_type": model_type, "architectures": [architecture], **settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").touch()
+    return planned(folder).export
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "change", "shared"),
+    [
+        ("llama", "LlamaForCausalLM", {"mlp_bias": False, "eos_token_id": 7, "pad_token_id": 7}, True),
+        ("llama", "LlamaForCausalLM", {"mlp_bias": True}, False),
+        ("llama", "LlamaForCausalLM", {"rope_theta": 5e5}, False),
+        ("llama", "LlamaForSequenceClassification", {"pad_token_id": 7}, False),
+        ("gpt_neox", "GPTNeoXForCausalLM", {"attention_bias": False}, False),  # there, absent means true
+        ("camembert", "CamembertForCausalLM", {"pad_token_id": 0}, False),
+        ("clip_text_model", "CLIPTextModel", {"eos_token_id": 7}, False),
+    ],
+)
+def test_only_one_architecture_shares_an_export(step, model_type, architecture, change, shared):
+    plain = export_of(step, model_type, architecture)
+    assert (export_of(step, model_type, architecture, **change).key == plain.key) == shared
+
+
+@pytest.mark.parametrize("model_type", LATE_DEFAULTS)
+def test_a_setting_left_out_of_an_export_is_at_transformers_default(model_type):
+    config, defaults = transformers.CONFIG_MAPPING[model_type](), LATE_DEFAULTS[model_type]
+    assert {name: getattr(config, name) for name in defaults} == defaults
 
 
 def test_probes_are_named_after_torch_modules(tmp_path, step, save_llama, open_model, ids_of):

@@ -10,12 +10,14 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from helpers import write_config, write_jsonl
+from helpers import summarise, write_config, write_jsonl
 from posteval.cli.probes import probes
 from posteval.core.config import load_config
 from posteval.core.errors import IncompleteError, InputError
 from posteval.core.inference.files import model_files
 from posteval.core.plan import make_plan
+from posteval.core.plan.ledger import remember
+from posteval.core.report.publish import publish
 from posteval.core.store.sources import Digests
 
 X = np.random.default_rng(0).normal(size=(9, 4)).astype("f4")
@@ -59,8 +61,26 @@ def test_results_outlive_the_baseline_and_later_drift_still_works(tmp_path, run,
 def test_a_baseline_deleted_before_these_settings_gives_no_drift(tmp_path, run, infer):
     infer('inputs = "x.npy"')
     shutil.rmtree(tmp_path / "run/step-1")
-    jobs = infer('inputs = "x.npy"\nprobes = ["hidden"]').plan.checkpoints["step-2"].jobs
-    assert set(jobs) == {"activations"}
+    plan = infer('inputs = "x.npy"\nprobes = ["hidden"]').plan
+    assert set(plan.checkpoints["step-2"].jobs) == {"activations"}
+    [note] = publish(plan)["notes"]
+    assert note["message"].startswith("There is no drift: the baseline, step-1, was deleted")
+
+
+def test_a_baseline_deleted_before_it_ran_at_all_says_why_there_is_no_drift(tmp_path, run):
+    config = 'checkpoints.glob = "run/*"\ninference = { model = "model.onnx", inputs = "x.npy" }'
+    remember(make_plan(load_config(write_config(tmp_path, config))))
+    shutil.rmtree(tmp_path / "run/step-1")
+    summary = summarise(tmp_path, config)
+    assert [checkpoint["status"] for checkpoint in summary["checkpoints"]] == ["deleted", "complete"]
+    assert "the baseline, step-1, was deleted" in summary["notes"][0]["message"]
+
+
+def test_a_checkpoint_deleted_before_these_settings_says_why_it_has_no_drift(tmp_path, run, infer):
+    assert not publish(infer('inputs = "x.npy"').plan)["notes"]
+    shutil.rmtree(tmp_path / "run/step-2")
+    [note] = publish(infer('inputs = "x.npy"\nprobes = ["hidden"]').plan)["notes"]
+    assert (note["message"][:17], note["checkpoints"]) == ("There is no drift", ["step-2"])
 
 
 def test_models_and_inputs_may_be_on_an_object_store(tmp_path, run, infer):
@@ -129,6 +149,17 @@ def test_a_folder_without_usable_weights_says_what_to_do(step, files, advice):
         (step / name).touch()
     with pytest.raises(InputError, match=advice):
         model_files(Digests({}), str(step))
+
+
+@pytest.mark.parametrize("adapter", ["adapter_config.json", "lora_adapter/adapter_config.json"])
+def test_base_weights_are_not_scored_without_the_adapter_beside_them(step, adapter):
+    for name in (adapter, "config.json", "model.safetensors"):
+        (step / name).parent.mkdir(parents=True, exist_ok=True)
+        (step / name).touch()
+    with pytest.raises(InputError, match=r"holds an adapter .* name the file .* model\.safetensors"):
+        model_files(Digests({}), str(step))
+    named = model_files(Digests({}), str(step / "model.safetensors"))
+    assert [file.name for file in named] == ["config.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,22 @@ def test_texts_and_token_ids_come_from_records_and_arrays(tmp_path, step, save_l
         infer('inputs = "a.jsonl"')
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'id,input_ids\n1,"[4, 5]"\n', "`input_ids` is the text .* not a list"),
+        ("a.jsonl", '{"input_ids": [4, 5], "attention_mask": [1]}', "line 1: attention_mask needs"),
+    ],
+)
+def test_token_ids_that_would_be_misread_are_refused(
+    tmp_path, step, save_language_model, infer, name, content, message
+):
+    save_language_model(step)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        infer(f'inputs = "{name}"')
+
+
 def test_the_users_own_segments_are_not_dropped(tmp_path, step, save_classifier, infer):
     model, row = save_classifier(step), {"input_ids": [4, 5], "attention_mask": [1, 1], "token_type_ids": [0, 1]}
     np.savez(tmp_path / "a.npz", **{name: [values] for name, values in row.items()})
