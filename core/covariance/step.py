@@ -17,12 +17,13 @@ from posteval.core.covariance.files import IDS, Endpoints, hdf5_names, open_endp
 from posteval.core.covariance.matching import match_rows
 from posteval.core.covariance.modes import Modes
 from posteval.core.covariance.move import realised_move
+from posteval.core.covariance.naming import dataset_named
 from posteval.core.covariance.pairwise import GROUP_SIZES, binary_rewards, pair_off, row_figures
 from posteval.core.covariance.pressure import read_scores
 from posteval.core.covariance.stream import Streamed, stream_covariance
 from posteval.core.covariance.sums import Layout
 from posteval.core.devices import choose_device, describe_device
-from posteval.core.errors import InputError, suggest
+from posteval.core.errors import InputError
 from posteval.core.rewards.stack import Stack
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def open_activations(activations: "Artifact", name: str) -> Iterator[Endpoints]:
     path, index = activations.path("activations.h5"), activations.table("index.parquet")
     with h5py.File(path) as file:
         stored = {dataset: file[dataset].attrs.get("onnx_name", dataset) for dataset in hdf5_names(file)}
-    with open_endpoints({f"inference:{name}": path}, _dataset_named(name, stored)) as endpoints:
+    with open_endpoints({f"inference:{name}": path}, dataset_named(name, stored)) as endpoints:
         (tensor,) = endpoints.files
         if len(tensor) != len(index):
             raise InputError(
@@ -48,25 +49,6 @@ def open_activations(activations: "Artifact", name: str) -> Iterator[Endpoints]:
             )
         ids = {key: index[key].to_numpy() for key in IDS if key in index.column_names}
         yield replace(endpoints, files=[replace(tensor, ids=ids)])
-
-
-def _dataset_named(name: str, onnx_names: Mapping[str, str]) -> str:
-    """By its path in the file, else by its name in the model, else by the end of its path."""
-    bare = name.strip("/")
-    for found in (
-        [path for path in onnx_names if path == bare],
-        [path for path, original in onnx_names.items() if original.strip("/") == bare],
-        [path for path in onnx_names if path.endswith(f"/{bare}")],
-    ):
-        if len(found) > 1:
-            raise InputError(f"covariance.endpoints: {name!r} could be {' or '.join(found)}. Name one in full.")
-        if found:
-            return found[0]
-    known = dict.fromkeys([*onnx_names, *onnx_names.values()])
-    raise InputError(
-        f"covariance.endpoints: the inference has no output or probe {name!r}. {suggest(name, known)} "
-        "An inner tensor must be listed in inference.probes."
-    )
 
 
 def write_covariance(

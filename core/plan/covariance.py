@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 
 from posteval.core.covariance.modes import Modes
+from posteval.core.covariance.naming import dataset_named
 from posteval.core.errors import InputError
+from posteval.core.plan.inference import TOO_LATE, recorded_alike
+from posteval.core.plan.logprobs import Note
 from posteval.core.plan.model import CheckpointPlan, Plan
 from posteval.core.rewards.stack import Stack
-from posteval.core.store import Draft, Job, Source, Store
+from posteval.core.store import Draft, Job, Source, Store, Stored
 
 INFERENCE = "inference:"
 
@@ -122,6 +125,9 @@ def plan_covariance(plan: Plan, checkpoint: CheckpointPlan) -> None:
         if "activations" not in jobs:
             return
         endpoints = Inferred(jobs["activations"], settings.endpoints.removeprefix(INFERENCE))
+        if isinstance(endpoints.activations, Stored) and not _still_serves(plan, checkpoint, endpoints):
+            checkpoint.add("covariance/note", Note(f"There is no covariance: the checkpoint {TOO_LATE}"))
+            return
     elif checkpoint.checkpoint.is_file:
         raise InputError(
             f"covariance.endpoints names files inside a checkpoint's folder, but {checkpoint.checkpoint.url} is a "
@@ -140,6 +146,16 @@ def plan_covariance(plan: Plan, checkpoint: CheckpointPlan) -> None:
         memory_mb=settings.memory_mb,
     )
     checkpoint.add("covariance", job)
+
+
+def _still_serves(plan: Plan, checkpoint: CheckpointPlan, endpoints: Inferred) -> bool:
+    """A deleted checkpoint keeps its last activations, which may lack the tensor or have it pooled another way."""
+    kept = plan.store.open(endpoints.activations).manifest
+    try:
+        dataset_named(endpoints.name, kept.facts["datasets"])
+    except InputError:
+        return False
+    return recorded_alike(plan, checkpoint, kept)
 
 
 def plan_realised_move(plan: Plan, checkpoint: CheckpointPlan) -> None:

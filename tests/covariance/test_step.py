@@ -262,3 +262,27 @@ def test_an_inferred_tensor_is_an_endpoint(tmp_path, rng, name):
         return
     rms = history(tmp_path, more).checkpoints[0].samples["covariance/rms"].values
     assert rms == pytest.approx(np.sqrt((covariances(x.clip(0), a) ** 2).mean(1)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "name", "serves"), [("x.npy", "hidden", True), ("x.npy", "inner", False), ("y.npy", "hidden", False)]
+)
+def test_a_deleted_models_activations_serve_only_where_they_mean_the_same(tmp_path, rng, inputs, name, serves):
+    import onnx.parser
+
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 18]>
+        net (float[N, 3] x) => (float[N, 3] hidden) { inner = Relu(x)  hidden = Neg(inner) }""")
+    write_checkpoint(tmp_path, 0, rng.normal(size=(3, 4, 3)), rng.normal(size=(3, 4)))
+    onnx.save(model, tmp_path / "checkpoint-0" / "model.onnx")
+    for file in ("x.npy", "y.npy"):
+        np.save(tmp_path / file, rng.normal(size=(12, 3)))
+    more = '[inference]\nmodel = "model.onnx"\ninputs = "{}"\nprobes = {}\n[covariance]\nendpoints = "inference:{}"'
+    before = history(tmp_path, more.format("x.npy", [], "hidden")).checkpoints[0].artifacts
+    (tmp_path / "checkpoint-0" / "model.onnx").unlink()
+    after = history(tmp_path, more.format(inputs, ["inner"], name)).checkpoints[0].artifacts
+    if serves:
+        assert after["covariance"].manifest.key == before["covariance"].manifest.key
+    else:
+        assert "covariance" not in after
+        assert "was deleted before" in after["covariance/note"].manifest.notes[0]
