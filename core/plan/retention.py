@@ -83,6 +83,7 @@ class Slice(Job):
 class FindLeaks(Job):
     kind = "leaks"
     step = "retention"
+    version = 2
     shows = {"leaks": "leaks.parquet"}
 
     slice: Slice

@@ -71,15 +71,23 @@ def _search(
     seen: dict[int, str] = {}
     records = 0
     for source in training:
+        before, searchable = records, False
         for batch in read_rows(source, expect=(id_field, "text")):
             records += len(batch.records)
             field = field_named(batch.records, (id_field,))
             for row, record in enumerate(batch.records):
                 if field and (own := id_text(record.get(field), strip=batch.untyped)) in ids:
                     seen_ids.setdefault(str(own), batch.where(row))
-                for text in _strings(record):
-                    for passage in passages.intersection(_every_passage(_words(text))):
+                for words in map(_words, _strings(record)):
+                    searchable = searchable or len(words) > 1  # one word is a label, such as a source's name
+                    for passage in passages.intersection(_every_passage(words)):
                         seen.setdefault(passage, batch.where(row))
+            searchable = searchable or bool(field)
+        if records > before and not searchable:
+            raise InputError(
+                f"{source.url} has neither `{id_field}` nor text, so no leak could be found in it. Point "
+                "retention.training at the data before it was tokenised, or name its ids in retention.training_id."
+            )
     if not records:
         raise InputError(f"{training[0].url} is empty. Point retention.training at what the trainer read.")
     return seen_ids, seen

@@ -300,3 +300,12 @@ def test_leaks_are_found_by_id_and_by_content(tmp_path):
         ("s87", False, True, "train-2.jsonl, line 4"),
     ]
     assert "4 of the slice's 5 sections" in findings(plan, "leaks")["slice_leaked"]
+
+
+def test_training_data_that_cannot_be_searched_is_no_all_clear(tmp_path):
+    write_jsonl(tmp_path / "corpus.jsonl", [{"section_id": f"s{i}", "text": f"text {i}"} for i in range(100)])
+    write_jsonl(tmp_path / "train.jsonl", [{"doc": "s49", "source": "wiki", "input_ids": [5, 49]}])
+    config = CONFIG + 'training = "train.jsonl"\n'
+    with pytest.raises(InputError, match=r"train\.jsonl has neither `section_id` nor text"):
+        build(tmp_path, config)
+    assert "'s49'" in findings(build(tmp_path, config + 'training_id = "doc"'), "leaks")["slice_leaked"]
