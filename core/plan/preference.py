@@ -120,6 +120,7 @@ class AnswerLogProbs(LogProbs):
 class PolicyMargins(Job):
     kind = "preference"
     step = "preference"
+    version = 2
 
     pairs: Job
     policy: Job

@@ -20,6 +20,8 @@ from posteval.core.statistics import ROUND_OFF, Estimate, Sample, mean
 from posteval.core.store import Artifact, Draft, Job, Store
 
 MARGINS = "margins.parquet"
+# What other batches, or another device, do to a sum of float32 log-probabilities.
+SAME_WEIGHTS = 1e-5
 TOKENIZED = "the pairs are token ids, and a reward reads text."
 
 
@@ -35,10 +37,13 @@ def write_policy(out: Draft, pairs: Artifact, policy: Artifact, reference: Artif
     figures = {"chosen_logprob": chosen, "rejected_logprob": rejected}
     if reference:
         theirs = [logprobs_of(reference, dataset.table[f"{side}_id"]) for side in ANSWERS]
-        comparison = dpo(chosen, rejected, floats(theirs[0]["logprob"]), floats(theirs[1]["logprob"]), beta)
+        now, before = np.stack([chosen, rejected]), np.stack([floats(side["logprob"]) for side in theirs])
+        if is_reference := _are_same(now, before):
+            before = np.where(np.isnan(before), np.nan, now)  # or round-off would decide each pair
+        comparison = dpo(chosen, rejected, before[0], before[1], beta)
         figures |= {"chosen_reward": comparison.chosen_rewards, "rejected_reward": comparison.rejected_rewards}
         figures["raw_accuracy"] = raw.wins
-        if reference.manifest.key == policy.manifest.key:
+        if is_reference:
             out.notes.append("This is the reference policy, so each of its DPO margins is a tie.")
             # Its accuracy is 0 for that reason alone. Set against it, even a coin would look like a gain.
             shares = (name for name in _figures(dataset, comparison) if name.startswith("accuracy"))
@@ -58,6 +63,12 @@ def write_policy(out: Draft, pairs: Artifact, policy: Artifact, reference: Artif
             "or the reference's, were gone before the rest came."
         )
     _write(out, dataset, comparison, figures)
+
+
+def _are_same(policy: Floats, reference: Floats) -> bool:
+    """Told by their results, since a trainer's copy of the reference has the same weights in other files."""
+    both = ~np.isnan(policy - reference)
+    return bool(both.any() and np.allclose(policy[both], reference[both], rtol=SAME_WEIGHTS, atol=0))
 
 
 def write_reward_model(out: Draft, pairs: Artifact, scores: Artifact) -> None:

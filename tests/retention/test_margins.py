@@ -3,6 +3,7 @@
 import math
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -105,6 +106,16 @@ def test_a_reference_outside_the_run_is_scored_once(tmp_path, run, bigram, infer
     assert len(inferred) == 3 * 2 * 24
     with pytest.raises(InputError, match="no checkpoint is named 'step-7'"):
         build(tmp_path, MODEL + 'reference = "step-7"')
+
+
+@pytest.mark.parametrize("round_off", [0, 3e-7])
+def test_a_copy_of_the_reference_is_no_start_to_measure_accuracy_from(tmp_path, run, round_off):
+    copy = replace(run[0], logits=run[0].logits * np.float32(1 + round_off))
+    copy.save(tmp_path / "sft")
+    (tmp_path / "sft/config.json").write_text("{}")
+    summary = summarise(tmp_path, MODEL + 'reference_model = "sft"')
+    assert (figures(summary, 0)["tie_fraction"], figures(summary, 1)["tie_fraction"]) == (1, 0)
+    assert summary["checkpoints"][1]["metrics"]["preference/accuracy"]["delta"] is None
 
 
 def test_a_deleted_reference_still_serves_the_pairs_that_it_scored(tmp_path, run, pairs):
