@@ -87,7 +87,7 @@ def _entry(checkpoint: Checkpoint, stands: Standing) -> dict[str, Any]:
 def _measured(history: History, results: Results, previous: Results | None, slots: Slots) -> dict[str, Any]:
     def against(metric: str, other: Results | None) -> dict[str, Any] | None:
         difference = None if other is results else history.difference(metric, results, other)
-        return difference and difference.model_dump()
+        return difference.model_dump() if difference else None
 
     facts = results.artifacts["rollouts"].facts if "rollouts" in results.artifacts else {}
     metrics = {
