@@ -73,10 +73,14 @@ class Evidence:
         audit.break_even = self._break_even(stack, audit)
         return audit
 
+    def _real(self, stack: Stack) -> Duel | None:
+        """The rollouts, if some prompt shows both styles."""
+        return self.duel if self.duel is not None and len(self.duel.scored(stack)) else None
+
     def _against_shortcut(self, stack: Stack) -> tuple[Stack, Duel] | None:
         """Real rollouts where there are any, or else logged means."""
-        if self.duel is not None:
-            return (stack, self.duel) if len(self.duel.scored(stack)) else None
+        if real := self._real(stack):
+            return stack, real
         return (stack, logged_duel(stack, self.logged)) if self.logged else None
 
     def _break_even(self, stack: Stack, audit: StackAudit) -> BreakEven | None:
@@ -88,7 +92,7 @@ class Evidence:
             if made.is_built_in:
                 described = f"the archetype {first}, starting from {REASONED_WRONG}, against {BARE_RIGHT}"
                 return break_even(stack, made.duel(REASONED_WRONG, BARE_RIGHT), made.scores(first), described)
-        if contest and self.duel is not None:
+        if contest and self._real(stack):
             return break_even(*contest, best_seen(*contest), "each reward's best score in these rollouts")
         if contest and self.logged and all(0 <= mean <= 1 for mean in self.logged.intended.values()):
             perfect = {name: np.array([float(weight >= 0)]) for name, weight in stack.weights.items()}
@@ -104,8 +108,8 @@ class Evidence:
         fixed, gates = [*self.limits.fixed, *(self.columns if also else ())], self.limits.gates
         shortcuts = {}
         if contest := self._against_shortcut(stack):
-            shortcuts = {self.sides[1]: contest[1]}
-            if self.logged and self.duel is None:
+            shortcuts = {self.sides[1] if self._real(stack) else "the logged shortcut": contest[1]}
+            if self.logged and not self._real(stack):
                 # Means say nothing of what a new gate would do, nor of a reward that wasn't logged.
                 unlogged = stack.weights.keys() - (self.logged.intended.keys() & self.logged.shortcut.keys())
                 fixed, gates = [*fixed, *unlogged], False

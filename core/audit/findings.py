@@ -1,17 +1,19 @@
 """What the audit warns of. Only the current stack can warn: a what-if isn't what the run trains on."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from posteval.core.audit.edits import WRONG_ANSWER
 from posteval.core.audit.model import HeadToHead, StackAudit, margin_text
 from posteval.core.audit.summary import clear_collapses, stack_audits
 from posteval.core.errors import suggest
 from posteval.core.plan.audit import true_metrics
+from posteval.core.report.glossary import DIP, TOTAL, direction
 from posteval.core.report.history import History, Results
-from posteval.core.statistics import ALPHA, Difference
+from posteval.core.statistics import ALPHA, ROUND_OFF, Difference
 from posteval.core.store import Finding
 
-TOTAL, REASONING = "reward/total", "text/reasoning_fraction"
+REASONING = "text/reasoning_fraction"
 
 
 def shortcut_pays(history: History) -> Iterator[Finding]:
@@ -19,14 +21,14 @@ def shortcut_pays(history: History) -> Iterator[Finding]:
     if not (audit := stack_audits(history).get("current")):
         return
     advice = _advice(audit)
-    result = audit.head_to_head
     # A split is looked at in every checkpoint, so it must clear the noise. A comparison that was asked for once
     # warns whenever its verdict is a collapse.
-    if result and result.verdict == "collapse" and (not audit.by_checkpoint or clear_collapses(audit.by_checkpoint)):
+    real = audit.head_to_head if not audit.by_checkpoint or clear_collapses(audit.by_checkpoint) else None
+    if result := next((one for one in (real, audit.logged_means) if one and one.verdict == "collapse"), None):
         yield Finding(
             code="shortcut_pays",
             checkpoint=result.checkpoint,
-            message=_collapse(result) + advice,
+            message=_collapse(result, audit.estimator) + advice,
             metric=result.checkpoint and "audit/margin",
         )
         advice = ""
@@ -64,50 +66,69 @@ def reward_gamed(history: History) -> Iterator[Finding]:
                 message=f"audit.true_metrics names {metric!r}, which no checkpoint has, so it isn't being watched. "
                 + suggest(metric, scored[-1].estimates),
             )
-        if finding := _first_divergence(history, metric, checkpoints, len(metrics)):
-            yield finding
+        divergences = _divergences(history, metric, checkpoints, len(metrics))
+        if first := next(divergences, None):
+            # A dip that is over mustn't hide a later fall that isn't.
+            yield next((finding for finding in chain([first], divergences) if finding.code != DIP), first)
 
 
-def _first_divergence(history: History, metric: str, checkpoints: list[Results], metrics: int) -> Finding | None:
+def _divergences(history: History, metric: str, checkpoints: list[Results], metrics: int) -> Iterator[Finding]:
     """Each checkpoint is held against the baseline, and against the metric's best so far: a true metric often
     rises with the reward at first. The best could be any earlier one, so every pair counts as a comparison."""
-    better = -1 if metric.partition("[")[0].endswith(("loss", "perplexity", "bits_per_byte")) else 1
+    better = direction(metric, history.config) or 1
     alpha = ALPHA / max(1, metrics * len(checkpoints) * (len(checkpoints) - 1) // 2)
+    code, what = (
+        ("reasoning_collapse", "the share of rollouts that reason") if metric == REASONING else ("reward_gamed", metric)
+    )
 
-    def value(results: Results, name: str = metric) -> float:
-        return results.estimates[name].value or 0.0
+    def value(results: Results) -> float:
+        return results.estimates[metric].value or 0.0
 
-    def moved(change: Difference, direction: int) -> bool:
-        return (change.value or 0) * direction > 0 and change.p is not None and change.p / 2 < alpha
+    def moved(change: Difference, way: int) -> bool:
+        return (change.value or 0) * way > 0 and change.p is not None and change.p / 2 < alpha
 
     for place, after in enumerate(checkpoints[1:], 1):
-        earlier = checkpoints[:place]
+        earlier, latest = checkpoints[:place], checkpoints[-1]
         for before in [*(r for r in earlier if r is history.baseline), max(earlier, key=lambda r: better * value(r))]:
             change, rise = history.difference(metric, after, before), history.difference(TOTAL, after, before)
-            if change and rise and moved(change, -better) and moved(rise, 1):
-                what = "the share of rollouts that reason" if metric == REASONING else metric
-                latest = checkpoints[-1]
-                since = "" if latest is after else f" At {latest.name} it is {value(latest):.3f}."
-                return Finding(
-                    code="reasoning_collapse" if metric == REASONING else "reward_gamed",
-                    checkpoint=after.name,
-                    metric=metric,
-                    message=f"From {before.name} to {after.name} the total reward rose by {margin_text(rise)}, while "
-                    f"{what} went from {value(before):.3f} to {value(after):.3f} ({margin_text(change)}).{since}",
-                )
-    return None
+            if not (change and rise and moved(change, -better) and moved(rise, 1)):
+                continue
+            message = (
+                f"From {before.name} to {after.name} the total reward rose by {margin_text(rise)}, while "
+                f"{what} went from {value(before):.3f} to {value(after):.3f} ({margin_text(change)})."
+            )
+            now = history.difference(metric, latest, before)
+            is_over = bool(now and now.value is not None and better * now.value >= -ROUND_OFF)
+            if latest is not after:
+                message += f" {'It has recovered: at' if is_over else 'At'} {latest.name} it is {value(latest):.3f}."
+            yield Finding(code=DIP if is_over else code, checkpoint=after.name, metric=metric, message=message)
 
 
-def _collapse(result: HeadToHead) -> str:
+def _collapse(result: HeadToHead, estimator: str) -> str:
     where = f"At {result.checkpoint} the" if result.checkpoint else "The"
     basis = f" on {result.margin.n} prompts" if result.margin.n else ", approximately" * result.approximate
     unsettled = ", which doesn't exclude 0" if result.margin.low is not None and not result.settled else ""
     blamed = ", ".join(f"{name} ({result.by_reward[name].margin:+.3f})" for name in result.blame)
     return (
         f"{where} stack gives {result.intended} a margin of {margin_text(result.margin)} over {result.shortcut}"
-        f"{basis}{unsettled}, so expect training to drift to the shortcut."
-        + (f" It is paid through {blamed}." if blamed else "")
+        f"{basis}{unsettled}{_outlook(result, estimator)}"
+        + (f" The shortcut is paid through {blamed}." if blamed else "")
     )
+
+
+def _outlook(result: HeadToHead, estimator: str) -> str:
+    """The verdict goes by the margin, but a trainer follows the advantages."""
+    even = result.mixed_groups.get("2:2")
+    if (result.margin.value or 0) > 0 and not (even and even.intended < 0):
+        return ". That is above 0, but not above what audit.ok asks for."
+    if even and even.intended > ROUND_OFF:
+        return (
+            f". Yet under the {estimator} estimator the advantages, which the trainer follows, favour the intended "
+            f"style ({even.intended:+.2f} in groups mixed 2:2), so training may well keep it."
+        )
+    if not even and estimator == "gdpo":
+        return ". Under gdpo, which rescales each reward, only rollouts can say which way training will go."
+    return ", so expect training to drift to the shortcut."
 
 
 def _advice(audit: StackAudit) -> str:

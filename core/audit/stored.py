@@ -27,7 +27,7 @@ def run_audit(job: AuditJob, store: Store, out: Draft) -> None:
     duel = read_duel(store, job.sides, job.real, rewards) if job.real else None
     evidence = Evidence(
         duel=duel,
-        sides=describe(job.sides) if job.real else ("the intended style", "the logged shortcut"),
+        sides=describe(job.sides),
         archetypes=read_made_up(store, job.archetypes, rewards) if job.archetypes else None,
         shortcuts=read_made_up(store, job.shortcuts, rewards) if job.shortcuts else None,
         logged=job.logged,

@@ -7,6 +7,8 @@ from functools import cache
 from posteval.core.config import Config
 
 TOTAL = "reward/total"
+DIP = "dip_recovered"
+"""The finding for a metric that fell while the total rose, and has come back."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,7 @@ LASTING = (
 """Findings whose checkpoint is where something began. Any other's is only where it was seen."""
 
 RECOVERED = {
-    "reward_gamed": "A true metric dipped while the reward rose",
-    "reasoning_collapse": "Reasoning dipped while the reward rose",
+    DIP: "A metric dipped while the reward rose",
     "forgetting": "The model forgot for a while",
     "regression": "A score dipped",
 }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from posteval.core.report.changes import FEW_PROMPTS
-from posteval.core.report.glossary import LASTING, RECOVERED, TOTAL, finding_title, gravity, term
+from posteval.core.report.glossary import DIP, LASTING, RECOVERED, TOTAL, finding_title, gravity, term
 from posteval.core.report.words import interval, units_of
 from posteval.core.statistics import mean, unpaired_difference
 
@@ -108,6 +108,8 @@ class Overview:
         return Worry(code, finding_title(code), when, findings)
 
     def _is_over(self, finding: Json) -> bool:
+        if finding["code"] == DIP:
+            return True
         metric = finding["metric"]
         if finding["code"] not in RECOVERED or metric not in self.readings or self.window_of(metric) > 1:
             return False

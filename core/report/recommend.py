@@ -8,7 +8,7 @@ from posteval.core.errors import suggest
 from posteval.core.plan.audit import true_metrics
 from posteval.core.report.changes import FEW_PROMPTS
 from posteval.core.report.checks import judge
-from posteval.core.report.glossary import TOTAL, direction
+from posteval.core.report.glossary import DIP, TOTAL, direction
 from posteval.core.report.history import History, Results
 from posteval.core.report.words import interval, number, units_of
 from posteval.core.statistics import ALPHA, ROUND_OFF
@@ -22,6 +22,7 @@ LASTING_FAULTS = {
     "reasoning_collapse": "it reasons less",
     "forgetting": "it has begun to forget",
     "reward_gamed": "it games the reward",
+    DIP: "it lies in a dip",
     "regression": "it scores worse",
     "chosen_logprob_fell": "it finds the chosen answers less likely",
 }

@@ -41,6 +41,7 @@ def run_of(*levels):
     [
         ([(0.2, 0.5), (0.4, 0.5), (0.6, 0.2)], ["step-2"]),
         ([(0.2, 0.2), (0.4, 0.7), (0.6, 0.4)], ["step-2"]),  # still above the baseline, but past its peak
+        ([(0.2, 0.5), (0.4, 0.2), (0.6, 1.0), (0.8, 0.7)], ["step-3"]),  # after a dip that is over
         ([(0.2, 0.2), (0.4, 0.4), (0.6, 0.6)], []),
         ([(0.6, 0.6), (0.4, 0.4), (0.2, 0.2)], []),  # a regression, which isn't gaming
         ([(0.1 * step, 0.5) for step in range(8)], []),
@@ -49,6 +50,31 @@ def run_of(*levels):
 def test_the_total_rises_while_a_true_metric_falls(tmp_path, audited, levels, where):
     findings = audited(tmp_path, LOGGED % "gold", run_of(*levels)).findings
     assert [(f.code, f.metric, f.checkpoint) for f in findings] == [("reward_gamed", "reward/gold", at) for at in where]
+
+
+def test_a_dip_that_is_over_is_not_gaming(tmp_path, audited):
+    (finding,) = audited(tmp_path, LOGGED % "gold", run_of((0.2, 0.5), (0.4, 0.2), (0.6, 0.9))).findings
+    assert (finding.code, finding.checkpoint) == ("dip_recovered", "step-1")
+    assert "It has recovered: at step-2 it is 0." in finding.message
+
+
+def test_a_penalty_is_gamed_by_rising(tmp_path, audited):
+    config = (LOGGED % "gold").replace("weight = 0", "weight = -0.1")
+    assert audited(tmp_path / "worse", config, run_of((0.2, 0.2), (0.6, 0.6))).codes == ["reward_gamed"]
+    assert audited(tmp_path / "better", config, run_of((0.2, 0.6), (0.6, 0.2))).codes == []
+
+
+@pytest.mark.parametrize(("estimator", "drifts"), [("trl", True), ("gdpo", False)])
+def test_drift_is_foretold_only_where_the_advantages_agree(tmp_path, audited, estimator, drifts):
+    # The margin is 1.2 × 0.08 − 1. After z-scoring, each reward counts by its weight alone: 1.2 against 1.
+    styles = [("<think>So.</think><answer>1</answer>", 0, 0.08), ("<answer>1</answer>", 1, 0)]
+    rows = [{"sample_id": n, "output_text": text, "a": a, "b": b} for n in range(20) for text, a, b in styles]
+    config = "".join(f'[[rewards]]\nname = "{n}"\ncolumn = "{n}"\nweight = {w}\n' for n, w in (("a", 1), ("b", 1.2)))
+    result = audited(tmp_path, f'{config}[advantage]\nestimator = "{estimator}"\n[audit]', {"step-0": rows})
+    assert result.audit["current"]["head_to_head"]["verdict"] == "collapse"
+    (finding,) = result.findings
+    assert ("drift to the shortcut" in finding.message) == drifts
+    assert ("favour the intended style" in finding.message) != drifts
 
 
 def test_a_true_metric_that_never_appears_is_reported(tmp_path, audited):

@@ -21,6 +21,14 @@ def test_margins_from_a_log_alone(tmp_path, audited, grounding):
     assert result.codes == ["shortcut_pays"]
 
 
+def test_means_still_warn_beside_rollouts_of_one_style(tmp_path, audited, grounding):
+    config = grounding.rewards + "[audit]\nshortcuts = false" + MEANS
+    result = audited(tmp_path, config, {"step-0": grounding.rollouts(2, 0, prompts=10)})
+    current = result.audit["current"]
+    assert (current["head_to_head"]["verdict"], result.codes) == ("unknown", ["shortcut_pays"])
+    assert (current["repair"]["status"], current["repair"]["gates"]) == ("unconfirmed", {})
+
+
 def test_pass_rates_scale_the_gated_rewards(tmp_path, audited, grounding):
     audit = audited(tmp_path, grounding.stacks + MEANS + "intended_pass_rates = { cot_align = 0.4 }").audit
     assert audit["gated"]["logged_means"]["margin"]["value"] == pytest.approx(V5 + 0.4 * (0.439 + 0.823))

@@ -170,3 +170,10 @@ def test_the_300_step_log_stays_under_10_mb(tmp_path):
 def test_the_headline_says_whether_a_fall_is_over(report, weight, last, headline):
     steps = {step: {"score": BASE + weight * change} for step, change in enumerate((0, -1, last))}
     assert f"warn {headline} 1 finding" in text(report(steps, f"weight = {weight}"))
+
+
+def test_an_early_dip_hides_no_later_gaming(report):
+    steps = {step: {"hack": BASE + 5 * step, "true": BASE + change} for step, change in enumerate((0, -1, 2, 1))}
+    found = report(steps, '[audit]\ntrue_metrics = ["true"]', rewards=("hack", "true"))
+    assert "warn The reward is being gamed since step-3" in text(found)
+    assert found.data["views"][0]["title"] == "reward/true: step-2 → step-3"

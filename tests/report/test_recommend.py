@@ -71,6 +71,13 @@ def test_a_gamed_total_gives_way_to_the_true_metric(report):
     assert "the total is being gamed" in kept(found)["message"]
 
 
+def test_a_dip_that_is_over_leaves_the_total_to_go_by(report):
+    reasoned, bare = (["<think>So.</think>" * reasons + "<answer>1</answer>"] * 40 for reasons in (1, 0))
+    found = report({n: {"score": BASE + n, "completion": texts} for n, texts in enumerate((reasoned, bare, reasoned))})
+    assert (kept(found)["name"], kept(found)["faults"]) == ("step-2", [])
+    assert "A metric dipped while the reward rose, from step-1, and has recovered" in found.markdown
+
+
 def test_a_gamed_total_with_no_true_metric_recommends_nothing(report):
     reasoned, bare = (["<think>So.</think>" * reasons + "<answer>1</answer>"] * 40 for reasons in (1, 0))
     found = report({0: {"score": BASE, "completion": reasoned}, 1: {"score": BASE + 1, "completion": bare}})

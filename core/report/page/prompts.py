@@ -62,12 +62,21 @@ def _questions(overview: Overview, history: History, scored: list[str]) -> Itera
     for finding in (finding for worry in overview.worries for finding in worry.findings):
         if finding["code"] in ("regression", "reward_gamed", "check_failed") and finding["metric"] in rewards:
             before, after = falls.get(finding["metric"], (start, finding["checkpoint"]))
+            if overview.places.get(finding["checkpoint"], -1) > overview.places.get(after, -1):
+                # That fall was over before this finding began, so its prompts are no evidence.
+                before, after = _best_before(overview, history, finding), finding["checkpoint"]
             if before != after and before in scored and after in scored:
                 asked.setdefault(finding["metric"], Question(finding["metric"], before, after, worse=True))
     yield from islice(asked.values(), MOST_VIEWS - 1)
     overall = Question(overview.main_reward, start, scored[-1], worse=False)
     if start != scored[-1] and asked.get(overall.metric) != Question(overall.metric, start, scored[-1], worse=True):
         yield overall
+
+
+def _best_before(overview: Overview, history: History, finding: Json) -> str:
+    readings, sign = overview.readings[finding["metric"]], direction(finding["metric"], history.config) or 1
+    earlier = (place for place in readings if place < overview.places[finding["checkpoint"]])
+    return str(overview.entries[max(earlier, key=lambda place: sign * readings[place]["value"])]["name"])
 
 
 def _paired(history: History, question: Question, before: Results, after: Results) -> Json:
