@@ -162,16 +162,18 @@ def signs(intended: Floats, shortcut: Floats) -> Floats:
     return np.sign(change) * (np.abs(change) > ROUND_OFF * np.abs(shortcut))
 
 
-def right_against_wrong(side: Side, reward: str) -> Duel:
-    """A prompt's rollouts that are above its mean on a reward that measures correctness, against those below."""
-    centred = side.groups.centred(side.raw[reward])
+def right_against_wrong(side: Side, reward: str, sign: int) -> Duel:
+    """A prompt's rollouts that are better than its mean on a reward that measures correctness, against the worse.
+    `sign` is −1 where that reward is a penalty."""
+    centred = sign * side.groups.centred(side.raw[reward])
     return Duel.within(side.raw, side.groups, centred > 0, centred < 0)
 
 
-def right_shortcut_against_wrong_intended(duel: Duel, reward: str) -> Duel:
+def right_shortcut_against_wrong_intended(duel: Duel, reward: str, sign: int) -> Duel:
     """Across the styles: shortcut rollouts with the reward's best score, against intended ones with its worst.
     Scores under 1 apart aren't taken for wholly right and wholly wrong."""
     raw, groups, intended = duel.pooled
-    best, worst = (pick.reduce(raw[reward], initial=np.nan) for pick in (np.fmax, np.fmin))
-    right, wrong = ~intended & (raw[reward] == best), intended & (raw[reward] == worst)
+    merit = sign * raw[reward]
+    best, worst = (pick.reduce(merit, initial=np.nan) for pick in (np.fmax, np.fmin))
+    right, wrong = ~intended & (merit == best), intended & (merit == worst)
     return Duel.within(raw, groups, right & (best - worst >= 1), wrong)

@@ -93,9 +93,11 @@ def _demands(stack: Stack, shortcuts: Mapping[str, Duel], correct: Collection[st
     for name, duel in shortcuts.items():
         yield Demand(name, "beat", duel)
         for reward in correct:
+            sign = -1 if stack.weights[reward] < 0 else 1
             for style, side in (("intended", duel.intended), ("shortcut", duel.shortcut)):
-                yield Demand(f"lower {reward} in the {style} style", "correct", right_against_wrong(side, reward))
-            across = right_shortcut_against_wrong_intended(duel, reward)
+                worse = f"{'lower' if sign > 0 else 'higher'} {reward} in the {style} style"
+                yield Demand(worse, "correct", right_against_wrong(side, reward, sign))
+            across = right_shortcut_against_wrong_intended(duel, reward, sign)
             if (across.margin(stack).value or 0) > 0:
                 yield Demand(f"the intended style with a wrong {reward}, from a right shortcut", "hold", across)
 

@@ -125,6 +125,13 @@ def test_a_few_prompts_confirm_nothing():
     assert found.weights
 
 
+def test_a_true_metric_may_be_a_penalty():
+    # Each style errs in one of its two rollouts. Erring less is right, and the stack already pays that.
+    raw = {"errors": np.repeat([0.0, 1, 0, 1], 200), "style": np.repeat([1.0, 1, 0.5, 0.5], 200)}
+    duel = Duel.within(raw, Groups.of(pa.array(PROMPTS * 4)), np.repeat([True, False], 400))
+    assert repair(Stack({"errors": -1, "style": 1}), {"x": duel}, correct=["errors"]).status == "not_needed"
+
+
 def test_under_gdpo_the_advantages_must_turn_too():
     # A margin of +0.9, yet after z-scoring `small` outvotes `large` by its weight.
     stack, duel = Stack({"large": 1, "small": 1.2}, estimator="gdpo"), duel_of(large=(1, 0), small=(0, 0.08))
