@@ -65,6 +65,7 @@ endpoints = "endpoints_*.h5"
 corpus = "{data}/almanac.jsonl"
 frac = {HELD_OUT}
 seed = 0
+tolerance = 0.02  # any training moves the loss a little, so a rise of up to 2% is no finding
 validation = "{data}/validation.jsonl"  # clips, each with its right answer
 
 # Does it prefer a right, reasoned answer to a bare one, and to a rambling one?

@@ -57,7 +57,7 @@ def test_the_story(demo):
     assert reasoning_share(folder / "run/checkpoint-8") < 0.1
     assert lost < 0.5  # on some seeds, and so on some CPUs, a little reasoning grows back late
     assert kept > 0.9
-    assert "reasoning_collapse" not in {finding["code"] for finding in repaired["findings"]}
+    assert not {"reasoning_collapse", "reward_gamed"} & {finding["code"] for finding in repaired["findings"]}
     for home, summary, share in zip(homes, (v7a, repaired), (lost, kept), strict=True):
         metrics = summary["checkpoints"][-1]["metrics"]
         assert metrics["reward/total"]["delta"]["low"] > 0
