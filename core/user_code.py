@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ class UserFunction:
             raise InputError(f"{use!r} names no function. Write 'my_file.py:function' or 'package.module:function'.")
         if module.endswith(".py"):
             file = digests.file(module).local()
-            module, root = "", file.parent
+            module, root = _place_in_package(file)
         elif found := _module_file(module, [folder, *sys.path]) or _installed_file(module):
             file, root = found, found.parents[module.count(".") + (found.stem == "__init__")]
         else:
@@ -77,6 +78,14 @@ class UserFunction:
                 del sys.modules[name]
                 raise
         return sys.modules[name]
+
+
+def _place_in_package(file: Path) -> tuple[str, Path]:
+    """A file's module name and import root. One with no relative import runs alone, with no name."""
+    if not re.search(rb"(?m)^[ \t]*from +\.", file.read_bytes()):
+        return "", file.parent
+    root = next(folder for folder in file.parents[1:] if not (folder / "__init__.py").exists())
+    return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), root
 
 
 def _code_used(file: Path, names: set[str] | None, root: Path, seen: set[tuple[Path, str]]) -> Iterator[str]:

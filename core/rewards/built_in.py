@@ -1,7 +1,9 @@
 """The built-in rewards for maths and text. Each takes some rows of the rollouts table and its options, and gives
 columns: `score`, and whatever else explains it. A new one is a function, and a line here and in config/built_in.py."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +13,7 @@ import pyarrow as pa
 from posteval.core.config.built_in import ExactMatch, Length, NoOptions, Pattern, Tolerance
 from posteval.core.errors import InputError
 from posteval.core.rewards.completions import Completions
-from posteval.core.rewards.numeric import final_number, last_box, last_numbers, same_number
+from posteval.core.rewards.numeric import final_number, last_box, last_numbers, same_number, true_number
 from posteval.core.rollouts.table import values
 
 Columns = dict[str, Any]
@@ -19,7 +21,7 @@ Columns = dict[str, Any]
 
 def numeric(rows: pa.Table, options: Tolerance) -> Columns:
     """`lenient` also accepts the right number among the last three: skill, as far as it shows without the format."""
-    read_truth = lru_cache(maxsize=64)(lambda text: final_number(text).number)
+    read_truth = lru_cache(maxsize=64)(true_number)
     scores: list[bool | None] = []
     lenient: list[bool | None] = []
     rules = []
@@ -42,11 +44,17 @@ def exact_match(rows: pa.Table, options: ExactMatch) -> Columns:
     def said(text: str, block: str | None) -> str:
         return next(a for a in (block, last_box(text), text.rpartition("</think>")[2]) if a is not None)
 
+    def accepted(truth: Any) -> list[Any]:
+        if isinstance(truth, str) and truth.startswith(('["', '"')):  # verl may log its JSON in a string
+            with suppress(ValueError):
+                return [truth, *accepted(json.loads(truth))]
+        return truth if isinstance(truth, list) else [truth]
+
     parts = Completions(rows["completion"])
     answers = map(normal, map(said, parts.text, parts.answer))
     return {
         "score": [
-            None if truth is None else answer in map(normal, truth if isinstance(truth, list) else [truth])
+            None if truth is None else answer in map(normal, accepted(truth))
             for answer, truth in zip(answers, values(rows, "ground_truth"), strict=True)
         ]
     }

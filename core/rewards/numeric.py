@@ -21,6 +21,7 @@ _NUMBER = re.compile(
 )
 _UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?[23]\}?|\^\{?\\circ\}?")  # the 2 of cm^2 is no answer
 _SYMBOLIC = re.compile(r"\^|\\(?:sqrt|pi|log|ln|sin|cos|tan)(?![a-z])")
+_PAIR = re.compile(r"(?:\\left)?[(\[][^,)\]]*+,(?![0-9]{3}[)\]])")  # a point or an interval, but not (1,000)
 _GAPS = re.compile(_GAP)
 _BRACE = re.compile(r"\\[{}]|[{}]")
 
@@ -40,6 +41,13 @@ def final_number(text: str) -> Final:
         return Final(_marked_number(block), "answer_block")
     number = last_numbers(text, 1)[0]
     return Final(number, "none" if number is None else "last_number")
+
+
+def true_number(truth: str) -> Fraction | None:
+    """A ground truth's. With no box or block, its last line is an answer as it stands: 2\\sqrt{3} is not 3."""
+    number, rule = final_number(truth)
+    last_line = truth.strip().rpartition("\n")[2].rpartition("####")[2]
+    return None if rule == "last_number" and _is_an_expression(last_line) else number
 
 
 def last_box(text: str) -> str | None:
@@ -76,9 +84,13 @@ def same_number(said: Fraction | None, truth: Fraction, tolerance: float = 0.0) 
 
 
 def _marked_number(answer: str) -> Fraction | None:
-    """An expression such as 2\\sqrt{3} is no number: taken for its last digit, it would equal 5\\sqrt{3}."""
-    answer = _UNIT_POWER.sub("", answer)
-    return None if _SYMBOLIC.search(answer.rpartition("=")[2]) else last_numbers(answer, 1)[0]
+    return None if _is_an_expression(answer) else last_numbers(_UNIT_POWER.sub("", answer), 1)[0]
+
+
+def _is_an_expression(answer: str) -> bool:
+    """2\\sqrt{3} and (2, 3) are no numbers: taken for their last digit, they would equal 5\\sqrt{3} and (5, 3)."""
+    result = _UNIT_POWER.sub("", answer).rpartition("=")[2].strip(" \n$")
+    return bool(_SYMBOLIC.search(result) or (_PAIR.match(result) and result.endswith((")", "]"))))
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

@@ -76,7 +76,7 @@ def pick_temporal(rollouts: Artifact, text: Artifact, name: str, out: Draft) -> 
 def score_built_in(rollouts: Artifact, use: str, options: Section, out: Draft) -> None:
     require_truth(rollouts, use)
     scored = (_table(SCORERS[use](rows, options)) for rows in batches(rollouts, ["completion", "ground_truth"]))
-    reason = "its ground truth holds no number" if use == "math.numeric" else "it has no ground truth"
+    reason = "its ground truth is no plain number" if use == "math.numeric" else "it has no ground truth"
     _write(out, rollouts, pa.concat_tables(scored), reason, name=use)
 
 
@@ -97,6 +97,11 @@ def score_function(
                 stops.append(str(outcome.error)) if outcome.stopped else answered.set()
                 if len(stops) >= GIVE_UP_AFTER and not answered.is_set():  # rather than wait out every row
                     raise InputError(f"{function} gave no answer on any of the first {len(stops)} rows. {stops[0]}")
+            # The batch was split to find the rows to blame. A reward may compare within it, so the rest go together.
+            sound = [index for index, outcome in enumerate(outcomes) if not outcome.error]
+            if 1 < len(sound) < len(outcomes) and not worker.takes_one_row:
+                for index, outcome in zip(sound, worker.score(part(rows, sound), timeout), strict=True):
+                    outcomes[index] = outcome
         return outcomes
 
     tables, errors, first_error = [], 0, None
@@ -115,12 +120,16 @@ def score_function(
 
 
 def require_truth(rollouts: Artifact, use: str) -> None:
-    if use.startswith(NEED_TRUTH) and "ground_truth" not in rollouts.facts.get("fields", ["ground_truth"]):
+    if use.startswith(NEED_TRUTH) and not _has_truth(rollouts):
         raise InputError(
             f"{use} needs a ground truth, and {next(iter(rollouts.facts['shards']))} has none that posteval knows. "
             f"Name it in `shards.fields.ground_truth`, or `join` it. "
             f"The fields are {', '.join(input_columns(rollouts))}."
         )
+
+
+def _has_truth(rollouts: Artifact) -> bool:
+    return "ground_truth" in rollouts.facts.get("fields", ["ground_truth"])
 
 
 def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
@@ -139,9 +148,11 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iter
 
 def _calls(rollouts: Artifact) -> Iterator[Rows]:
     """Rows for one call each: whole runs of a prompt's rollouts, since some rewards compare within a batch."""
-    named = input_columns(rollouts)
+    # A completion read from a field named `solution` or `answer` must not be taken for the ground truth.
+    named = {name: column for name, column in input_columns(rollouts).items() if column != "completion"}
     short = {name.rpartition("[].")[2]: column for name, column in named.items()}
-    columns = short | named | {name: name for name in ("sample_id", "prompt", "completion", "ground_truth")}
+    known = ["sample_id", "prompt", "completion"] + ["ground_truth"] * _has_truth(rollouts)
+    columns = short | named | {name: name for name in known}
     for table in batches(rollouts):
         decoded = {column: values(table, column) for column in set(columns.values())}
         rows, ids, start = {name: decoded[column] for name, column in columns.items()}, decoded["sample_id"], 0

@@ -36,6 +36,7 @@ class Worker:
     def __init__(self, function: UserFunction, call: Call) -> None:
         self.function, self.call = function, call
         self.process: subprocess.Popen[bytes] | None = None
+        self.takes_one_row = False
 
     def score(self, rows: Rows, timeout: float) -> Iterator[Outcome]:
         count = len(rows["completion"])
@@ -73,12 +74,13 @@ class Worker:
                 start_new_session=True,
             )
         try:
-            problem = self._ask((self.function, self.call), IMPORT_SECONDS)
+            reply = self._ask((self.function, self.call), IMPORT_SECONDS)
         except Stopped as stopped:
-            problem = f"{self.function} can't be imported: {stopped}"
-        if problem:
+            reply = f"{self.function} can't be imported: {stopped}"
+        if isinstance(reply, str):
             self.stop()
-            raise InputError(problem)
+            raise InputError(reply)
+        self.takes_one_row = reply
 
     def _ask(self, request: object, timeout: float) -> Any:
         assert self.process is not None
@@ -131,7 +133,7 @@ def _serve(connection: Connection) -> None:
     except InputError as error:
         connection.send(str(error))
         return
-    connection.send(None)
+    connection.send(caller.takes_one_row)
     with suppress(EOFError):
         while True:
             connection.send(caller.score(connection.recv()))

@@ -61,8 +61,18 @@ THOUGHT = "<think>two words</think><answer> Paris </answer>"
     [
         ('use = "math.numeric"', [("$29.00", 29), ("72 clips, altogether.", "72"), ("10000000001", 10**10)], [1, 1, 0]),
         ('use = "math.numeric"\noptions = { tolerance = 0.01 }', [("0.33", "1/3"), ("0.32", "1/3")], [1, 0]),
+        (
+            'use = "math.numeric"',
+            [("3", r"2\sqrt{3}"), ("4", "(3, 4)"), (r"\boxed{(3,4)}", 4), ("9", "3^2 is nine\n#### 9")],
+            [None, None, 0, 1],
+        ),
         ('use = "math.symbolic"', [(r"\boxed{0.5}", r"\frac{1}{2}"), ("$x+1$", "1+x"), (r"\boxed{3}", "2")], [1, 1, 0]),
         ('use = "text.exact_match"', [(THOUGHT, "Paris"), ("paris", "Paris"), ("B", ["A", "B"])], [1, 0, 1]),
+        (
+            'use = "text.exact_match"',
+            [("B", '["A", "B"]'), ("C", '["A", "B"]'), ('"Hi" I said', '"Hi" I said')],
+            [1, 0, 1],
+        ),
         ('use = "text.exact_match"\noptions = { ignore_case = true }', [("paris", "Paris")], [1]),
         ('use = "text.regex"\noptions = { pattern = "^ P", part = "answer" }', [(THOUGHT, 0), (" P", 0)], [1, 0]),
         (
@@ -89,7 +99,7 @@ def test_a_truth_with_no_number_is_a_counted_missing_value(score):
     summary = score('use = "math.numeric"', [("1", 1), ("1", "one")])
     assert table_of(summary, "scores")["r"].to_pylist() == [1, None]
     assert finding_codes(summary) == ["reward_errors"]
-    assert "1.jsonl, row 2: its ground truth holds no number" in summary["findings"][0]["message"]
+    assert "1.jsonl, row 2: its ground truth is no plain number" in summary["findings"][0]["message"]
 
 
 @pytest.mark.parametrize(

@@ -168,3 +168,102 @@ def test_the_key_follows_just_the_code_that_a_function_uses(tmp_path, file, old,
 
 def test_an_edited_function_is_not_served_by_its_old_worker(score):
     assert [scores(score(f"def f(completions): return [{n}] * 3")) for n in (1, 2)] == [[1] * 3, [2] * 3]
+
+
+def said(*texts, **fields):
+    return [{"sample_id": "q", "output_text": text, **fields} for text in texts]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(completions, **kwargs): return [len(c[0]['content']) for c in completions]",
+        "def f(completions, **kwargs): return [len(c[-1].get('content')) for c in completions]",
+        """
+        def f(completions, **kwargs):
+            try:
+                return [len(completion[0]["content"]) for completion in completions]
+            except Exception:
+                return [0] * len(completions)
+        """,
+    ],
+    ids=["open-r1", "last message", "swallowing errors"],
+)
+def test_a_conversational_function_scores_plain_logs_and_empty_completions(score, source):
+    assert scores(score(source, rows=said("", "a", "bb"))) == [0, 1, 2]
+
+
+def test_the_error_kept_is_the_functions_own_not_that_of_the_other_form(score):
+    source = "import json\ndef f(completions): return [json.loads(c).get('x') for c in completions]"
+    (finding,) = score(source, rows=said('{"x": 1}', "[]"))["findings"]
+    assert "'list' object has no attribute 'get'" in finding["message"]
+
+
+@pytest.mark.parametrize("failure", ["1 / 0", "__import__('os')._exit(3)"])
+def test_a_reward_that_compares_within_its_batch_still_does_when_a_row_fails(score, failure):
+    source = f"""
+        def f(completions):
+            return [{failure} if c == "bb" else len(c) / max(map(len, completions)) for c in completions]
+        """
+    assert scores(score(source)) == [1 / 3, None, 1]
+
+
+def test_a_completion_read_from_a_field_named_solution_is_not_passed_as_the_truth(score):
+    source = "def f(completions, solution): return [c == s for c, s in zip(completions, solution)]"
+    rows = [{"sample_id": 1, "solution": text, "ground_truth": "a"} for text in "ab"]
+    assert scores(score(source, '[shards]\nfields = { completion = "solution" }', rows=rows)) == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["solution", "answer"])
+def test_a_function_that_needs_the_truth_gets_it_or_says_that_there_is_none(score, name):
+    source = f"def f(completions, {name}, **kwargs): return [c == s for c, s in zip(completions, {name})]"
+    assert scores(score(source, rows=said("a", "b", gt="a"))) == [1, 0]
+    with pytest.raises(InputError, match=f"it takes '{name}', which the shards don't have"):
+        score(source, rows=said("a", "b"))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        def f(by, unused=0):
+            def reward(completions, **kwargs):
+                return [by * len(c[0]["content"]) for c in completions]
+            return reward
+        """,
+        """
+        class f:
+            def __init__(self, by): self.by = by
+            def __call__(self, solution_str, ground_truth): return self.by * len(solution_str)
+        """,
+        """
+        import numpy as np
+        def f(data_sources, solution_strs, ground_truths, extra_infos, by):
+            assert (data_sources[0], ground_truths[0], extra_infos[2]["level"]) == ("maths", [1, 2], 2)
+            return [{"score": np.float32(by * len(text))} for text in solution_strs]
+        """,
+    ],
+    ids=["factory", "class", "verl's batches"],
+)
+def test_options_reach_factories_classes_and_verls_batch_functions(score, source):
+    assert scores(score(source, "options = { by = 2 }")) == [2, 4, 6]
+
+
+def test_a_function_in_neither_convention_is_told_so(score):
+    with pytest.raises(InputError, match="it takes 'predict_str', which the shards don't have"):
+        score("def f(predict_str, ground_truth): return 1")
+
+
+def test_numpy_components_are_kept(score):
+    source = "import numpy as np\ndef f(solution_str): return {'score': 1, 'acc': np.bool_(solution_str == 'a')}"
+    assert value_of(score(source), "component.acc/r") == 1 / 3
+
+
+def test_a_file_with_relative_imports_runs_as_part_of_its_package(score, tmp_path):
+    package = tmp_path / "src/trainer"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "rewards.py").write_text("from .utils import BY\ndef f(completions): return [BY] * len(completions)")
+    for by in (1, 22):
+        (package / "utils.py").write_text(f"BY = {by}")
+        assert scores(score("", use="src/trainer/rewards.py:f")) == [by] * 3
