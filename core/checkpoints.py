@@ -10,7 +10,7 @@ from posteval.core.errors import InputError
 from posteval.core.store.files import filesystem
 from posteval.core.store.sources import find, natural_order
 
-_LABELLED_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter|iteration)[-_=]?([0-9]+)", re.IGNORECASE)
+LABELLED_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter|iteration)[-_=]?([0-9]+)", re.IGNORECASE)
 _COMPRESSION = re.compile(r"\.(gz|zst|zstd|bz2)$", re.IGNORECASE)
 # What trainers call the model that they started from, which has no step in its name.
 _STARTS = {"base", "baseline", "sft", "init", "initial", "ref", "reference", "start", "pretrained"}
@@ -34,7 +34,7 @@ class Checkpoint:
 
 def step_in(name: str) -> int | None:
     """The number after "step" or "checkpoint", or else the number that ends the name."""
-    match = _LABELLED_STEP.search(name) or re.search(r"(?:^|[-_])([0-9]+)$", name)
+    match = LABELLED_STEP.search(name) or re.search(r"(?:^|[-_])([0-9]+)$", name)
     return int(match[1]) if match else None
 
 

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -119,14 +120,23 @@ def _write(parts: list[Part], drop_parse_failed: bool, out: Draft) -> None:
     if not kept.any():
         raise InputError("Every row is flagged `parse_failed`, so `drop_parse_failed` leaves none. Turn it off.")
     options = {"use_dictionary": ["shard", "prompt"], "write_statistics": False, "compression": "lz4"}
+    truths = np.zeros(len(numbers), np.uint32)  # as hashes, so that they needn't all be in memory
     with pq.ParquetWriter(out.path(ROLLOUTS), schema, **options) as writer:
         start = 0
         for part in parts:
             rows = slice(start, start := start + len(part.identity))
             table = _widened(part.read(), schema).set_column(1, schema.field("rollout"), pa.array(numbers[rows]))
+            truths[rows] = pl.Series(table["ground_truth"]).hash().to_numpy()
             if kept[rows].any():
                 writer.write_table(table if kept[rows].all() else table.filter(kept[rows]))
     out.facts.update(rows=int(kept.sum()), prompts=int(np.count_nonzero(groups.sum(kept))))
+    if len(mixed := np.flatnonzero(groups.spread(truths.astype(np.float64)))):
+        out.find(
+            "mixed_groups",
+            f"{len(mixed):,} sample ids, such as {groups.names[mixed[0]].as_py()!r}, have rows with different ground "
+            "truths, and each counts as one prompt. If each file numbers its own rows, set `shards.fields.sample_id` "
+            "to the prompt's field.",
+        )
     if failed.null_count < len(failed):
         rate = groups.mean(failed.fill_null(False).to_numpy().astype(np.float64))
         out.write_measures("shards", groups.names, {"text/parse_failure_rate": rate})

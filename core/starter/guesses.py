@@ -1,5 +1,6 @@
 """What a shard's first records suggest: which fields are which, and what could score them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from posteval.core.config.inputs import Shards
 from posteval.core.config.rewards import SCORES_COLUMNS
 from posteval.core.errors import BadRowError
 from posteval.core.records import Record, cell_value
-from posteval.core.rewards.numeric import final_number
+from posteval.core.rewards.numeric import true_number
 from posteval.core.rewards.temporal import read_truths
 from posteval.core.rollouts.formats import FORMATS, UNKNOWN, text_of
 from posteval.core.rollouts.paths import ABSENT, dig
@@ -19,13 +20,14 @@ from posteval.core.store import Source
 # The names that each field goes by, likeliest first.
 NAMES = {
     "completion": "completion completions output_text model_output response responses generation generations "
-    "generated_text output outputs prediction pred text solution",
+    "generated_text output outputs prediction predictions pred text solution",
     "ground_truth": "ground_truth gt gts gold gt_timestamp timestamp gt_answer gold_answer answer "
     "target label reference",
     "sample_id": "sample_id qid question_id prompt_id problem_id doc_id task_id",
     "prompt": "prompt question query problem instruction input sentence",
 }
 SCORE_NAMES = ("score", "reward", "correct", "is_correct", "acc")
+_LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left)(?![a-z])")
 
 
 @dataclass
@@ -78,7 +80,7 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def _choose(found: Guess, name: str, aliases: list[str], paths: list[str]) -> None:
     if name == "completion":  # a number called `output` isn't one
-        paths = [path for path in paths if isinstance(first := found.seen[path][0], list) or text_of(first)]
+        paths = [path for path in paths if any(isinstance(v, list) or text_of(v) for v in found.seen[path])]
     elif name != "ground_truth":  # an id within the list of rollouts numbers the rollouts
         paths = [path for path in paths if "[]" not in path]
     for alias in aliases:
@@ -121,15 +123,17 @@ def _rewards_for(truths: list[Any]) -> list[dict[str, Any]]:
             return [{"name": use.partition(".")[2], "use": use} for use in BUILT_IN if use.startswith("temporal.")]
         except BadRowError:
             pass
-    is_numeric = all(_is_a_numeric_answer(str(truth)) for truth in present)
-    return [{"name": "correct", "use": "math.numeric" if is_numeric else "text.exact_match"}]
+    if all(_is_a_numeric_answer(str(truth)) for truth in present):
+        return [{"name": "correct", "use": "math.numeric"}]
+    is_maths = any(_LATEX.search(str(truth)) for truth in present)
+    return [{"name": "correct", "use": "math.symbolic" if is_maths else "text.exact_match"}]
 
 
 def _is_a_numeric_answer(truth: str) -> bool:
     """A number alone, or a worked solution that ends in one. "Apollo 11" is neither."""
     last_line = truth.strip().rpartition("\n")[2]
     is_bare = not any(character.isalpha() for character in last_line)
-    return final_number(last_line).number is not None and (is_bare or "\n" in truth.strip() or "\\boxed" in truth)
+    return true_number(last_line) is not None and (is_bare or "\n" in truth.strip() or "\\boxed" in truth)
 
 
 def _scores_by_name(seen: dict[str, list[Any]]) -> list[dict[str, Any]]:

@@ -3,11 +3,11 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from posteval.core.checkpoints import Checkpoint, in_training_order, step_in
+from posteval.core.checkpoints import LABELLED_STEP, Checkpoint, in_training_order, step_in
 from posteval.core.errors import InputError
 from posteval.core.records import READERS, format_suffix
 from posteval.core.starter.guesses import Guess, guess
@@ -17,7 +17,7 @@ DEPTH = 5
 _NOT_ROLLOUTS = re.compile(
     r"config|tokenizer|vocab|special_tokens|added_tokens|trainer_state|training_args|\.index\.|^results_20"
 )
-_ONE_OF_SEVERAL = re.compile(r"(rank|gpu|shard|part|worker)[-_]?[0-9]+|^samples_", re.IGNORECASE)
+_ONE_OF_SEVERAL = re.compile(r"(rank|gpu|shard|part|worker)[-_]?[0-9]+|^samples_.+_[-0-9]{10}T", re.IGNORECASE)
 _WEIGHTS = re.compile(r"\.(safetensors|onnx)$")
 
 
@@ -77,6 +77,12 @@ def _kinds_of_shard(
     for file in files:
         if format_suffix(file.name) in (*READERS, ".eval") and not _NOT_ROLLOUTS.search(file.name):
             named_alike.setdefault(re.sub(r"[0-9]+", "0", str(file)), []).append(file)
+    # verl writes training and validation rollouts alike, in two folders, each with a file a step.
+    with_a_series = {
+        alike[0].parent
+        for alike in named_alike.values()
+        if len(alike) > 1 and len({f.parent for f in alike}) == 1 and not _ONE_OF_SEVERAL.search(alike[0].name)
+    }
     kinds: dict[str, tuple[list[Path], Guess]] = {}
     unread = None
     for alike in named_alike.values():
@@ -87,12 +93,12 @@ def _kinds_of_shard(
         except InputError as error:
             unread = unread or error
             continue
-        # verl writes training and validation rollouts alike, in two folders, each with a file a step.
-        is_a_series = (
-            len(alike) > 1 and len({f.parent for f in alike}) == 1 and not _ONE_OF_SEVERAL.search(alike[0].name)
-        )
-        kind = repr((found.format, found.fields, format_suffix(alike[0].name), is_a_series and str(alike[0].parent)))
-        kinds.setdefault(kind, ([], found))[0].extend(alike)
+        series = alike[0].parent if alike[0].parent in with_a_series else None
+        kind = repr((found.format, found.fields, format_suffix(alike[0].name), series))
+        shards, first = kinds.setdefault(kind, ([], found))
+        shards.extend(alike)
+        if found.format == "lm-eval":  # each task logs its own metrics
+            first.rewards += [reward for reward in found.rewards if reward not in first.rewards]
     return list(kinds.values()), unread
 
 
@@ -110,20 +116,36 @@ def _require_clear(shard: Path, found: Guess) -> None:
 
 def _checkpoints_of(shards: list[Path]) -> tuple[list[Path], str | None]:
     folders = sorted({shard.parent for shard in shards})
-    if len(folders) == 1 and not all(_ONE_OF_SEVERAL.search(shard.name) for shard in shards):
+    has_a_step_each = 1 < len(shards) == len(_steps_named(shard.name for shard in shards))
+    if len(folders) == 1 and (has_a_step_each or not all(_ONE_OF_SEVERAL.search(shard.name) for shard in shards)):
         return shards, None
     checkpoints = _branches(folders)
+    for checkpoint in checkpoints:
+        _require_one_step(checkpoint, [shard for shard in shards if checkpoint in shard.parents])
     within = [shard.relative_to(next(c for c in checkpoints if c in shard.parents)).parts for shard in shards]
     if len(set(map(len, within))) > 1:
         return checkpoints, "**/" + _pattern([parts[-1] for parts in within])
     return checkpoints, "/".join(_pattern(list(names)) for names in zip(*within, strict=True))
 
 
+def _steps_named(names: Iterable[str]) -> set[int]:
+    return {int(steps[-1]) for name in names if (steps := LABELLED_STEP.findall(name))}
+
+
+def _require_one_step(checkpoint: Path, shards: list[Path]) -> None:
+    """Taken for one checkpoint, the shards of several steps would be averaged together."""
+    if len(steps := sorted(_steps_named(str(shard.relative_to(checkpoint)) for shard in shards))) > 1:
+        is_flat = all(shard.parent == checkpoint for shard in shards)
+        fix = "Move each step's shards into a folder of its own" if is_flat else "Name that folder instead"
+        raise InputError(f"{checkpoint} holds shards of {len(steps)} steps, from {steps[0]} to {steps[-1]}. {fix}.")
+
+
 def _branches(folders: list[Path]) -> list[Path]:
     """The folders at the level where these paths part; for a lone one, the nearest that has a step in its name."""
     if len(folders) == 1:
-        near = (folders[0], *folders[0].parents[:2])
-        return [next((folder for folder in near if step_in(folder.name) is not None), folders[0])]
+        # Above it, a name that merely ends in a number is more often a run's, as seed-42 is.
+        above = (f for f in folders[0].parents[:2] if LABELLED_STEP.search(f.name) or f.name.isdecimal())
+        return folders if step_in(folders[0].name) is not None else [next(above, folders[0])]
     root = Path(os.path.commonpath(folders))
     # A trainer's final model lies in the root itself, and repeats its last checkpoint.
     below = [folder for folder in folders if folder != root]

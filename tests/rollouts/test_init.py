@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers import posteval, summarise, value_of, write_jsonl
+from helpers import finding_codes, posteval, summarise, value_of, write_jsonl
 from posteval.core.checkpoints import discover
 from posteval.core.config.inputs import Checkpoints
 from posteval.core.errors import InputError
@@ -90,3 +90,52 @@ def test_the_command_says_which_field_it_cant_tell_and_never_overwrites(tmp_path
     assert posteval("init", "run", "--field", "completion=said", cwd=tmp_path).returncode == 0
     assert value_of(summarise(tmp_path, (tmp_path / "posteval.toml").read_text()), "reward/correct") == 1
     assert "is there already" in posteval("init", "run", cwd=tmp_path).stderr
+
+
+def initialised(folder, files):
+    for name, rows in files.items():
+        write_jsonl(folder / "run" / name, rows)
+    return summarise(folder, configuration(survey(folder / "run", {}), "run", folder))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["samples_step5", "samples_step10"],
+        ["eval_step5_rank0", "eval_step10_rank0"],
+        ["sft", "step_5", "step_10", "final"],
+    ],
+)
+def test_a_file_a_step_is_a_checkpoint_each(tmp_path, names):
+    summary = initialised(tmp_path, {f"{name}.jsonl": [ROW] for name in names})
+    assert [checkpoint["name"] for checkpoint in summary["checkpoints"]] == names
+
+
+@pytest.mark.parametrize(
+    ("layout", "fix"),
+    [("step{0}_rank{1}.jsonl", "Move each step's"), ("seed{1}/checkpoint-{0}/rank_0.jsonl", "Name that folder")],
+)
+def test_the_shards_of_several_steps_are_never_taken_for_one_checkpoint(tmp_path, layout, fix):
+    with pytest.raises(InputError, match=f"2 steps, from 5 to 10. {fix}"):
+        initialised(tmp_path, {layout.format(step, other): [ROW] for step in (5, 10) for other in (0, 1)})
+
+
+@pytest.mark.parametrize(("truth", "findings"), [("2", []), ("3", ["mixed_groups"]), (None, ["mixed_groups"])])
+def test_one_id_for_two_questions_is_a_finding(tmp_path, truth, findings):
+    summary = initialised(tmp_path, {"step-1/rank_0.jsonl": [ROW], "step-1/rank_1.jsonl": [ROW | {"gt": truth}]})
+    assert [code for code in finding_codes(summary) if code != "reward_errors"] == findings
+
+
+def test_each_of_the_harnesss_tasks_brings_its_metrics(tmp_path):
+    files = {
+        f"samples_{task}_2025-01-02T03-04-05.6.jsonl": [{"doc_id": 0, "resps": [["x"]], "metrics": [name], name: value}]
+        for task, name, value in (("arc", "acc", 0), ("gsm8k", "exact_match", 1))
+    }
+    summary = initialised(tmp_path, files)
+    assert [value_of(summary, f"reward/{name}") for name in ("acc", "exact_match", "total")] == [0, 1, 0.5]
+
+
+def test_latex_answers_are_graded_as_maths_and_an_empty_first_completion_hides_nothing(tmp_path):
+    rows = [{"problem": "q", "response": text, "answer": r"\frac{\pi}{2}"} for text in ("", "x")]
+    found = survey(write_jsonl(tmp_path / "1.jsonl", rows), {}).shards
+    assert (found.fields["completion"], found.rewards[0]["use"]) == ("response", "math.symbolic")
