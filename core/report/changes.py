@@ -17,6 +17,7 @@ from posteval.core.statistics import ALPHA, Difference, unpaired_difference
 
 FEW_PROMPTS = 10
 """With fewer than this a checkpoint, as in a trainer's log of each step, checkpoints are pooled."""
+MOSTLY_SHARED = 0.5
 SHUFFLES = 1_999
 
 
@@ -70,7 +71,7 @@ def changes_of(history: History, metric: str, sign: int, alpha: float) -> Iterat
 
     def last_beyond_noise(pairs: list[tuple[int, int]], better: bool, threshold: float) -> Change | None:
         for start, end in reversed(pairs):
-            d = history.difference(metric, series[end], series[start])
+            d = _difference(history, metric, series[end], series[start])
             if d and d.value and d.p is not None and d.p < threshold and (sign * d.value > 0) == better:
                 began = series[start + _step_at(levels[start : end + 1] * (1 if better else -1))]
                 return Change(metric, better, began, series[end], series[start], d)
@@ -84,6 +85,15 @@ def changes_of(history: History, metric: str, sign: int, alpha: float) -> Iterat
     fall = last_beyond_noise(from_start, False, alpha / len(later))
     fall = fall or last_beyond_noise(from_best, False, alpha / (len(series) * len(later)))
     yield from filter(None, (gain, fall))
+
+
+def _difference(history: History, metric: str, after: Results, before: Results) -> Difference | None:
+    """Paired, unless few prompts are shared: two training batches have some in common by chance, and a test on
+    those alone would miss a collapse of all the rest."""
+    d, a, b = history.difference(metric, after, before), after.samples[metric], before.samples[metric]
+    if d and d.paired and (d.n or 0) < MOSTLY_SHARED * min(len(a), len(b)):
+        return unpaired_difference(a.pseudo_values(), b.pseudo_values())
+    return d
 
 
 def _step_at(levels: Floats) -> int:

@@ -116,3 +116,15 @@ def test_a_check_on_a_mistyped_metric_is_an_error_not_a_pass(tmp_path):
     write(tmp_path, 0, right_in(1))
     summary = summarise(tmp_path, f'{CONFIG}[[checks]]\nmetric = "reward/corect"\nmin = 0')
     assert "Did you mean 'reward/correct'" in summary["errors"][0]
+
+
+def test_a_prompt_that_two_training_batches_share_by_chance_hides_no_collapse(tmp_path):
+    for step, right in enumerate((3, 0)):
+        rows = (
+            {"sample_id": 39 * step + prompt, "output_text": right_in(right)(prompt, rollout), "gt": 7}
+            for prompt in range(40)
+            for rollout in range(4)
+        )
+        write_jsonl(tmp_path / f"step-{step}/rank_0.jsonl", rows)
+    (finding,) = summarise(tmp_path, CONFIG)["findings"]
+    assert "−0.750" in finding["message"] and "40 unpaired prompts" in finding["message"]
