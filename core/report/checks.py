@@ -11,6 +11,9 @@ from posteval.core.report.words import interval, units_of
 from posteval.core.statistics import ROUND_OFF, Estimate, units_to_settle
 from posteval.core.store import Finding
 
+FEWEST_ALIKE = 6
+"""Fewer units than this agree by chance too often for an interval of no width to be believed."""
+
 
 def judge(
     history: History, selected: Collection[str], *, settled: bool
@@ -19,7 +22,8 @@ def judge(
 
     A metric that no checkpoint has is an error once the work is `settled`: a typo must not pass a gate.
     """
-    outcomes, errors = [], []
+    outcomes: list[dict[str, Any]] = []
+    errors = []
     judged = [results for results in history.checkpoints if results.name in selected and results.artifacts]
     for check in history.config.checks:
         known = {metric for results in history.checkpoints for metric in results.estimates}
@@ -88,6 +92,8 @@ def _result(estimate: Estimate | None, bound: float, *, is_floor: bool) -> str:
     # A metric that is one exact number, such as a drift, has no n and needs no interval.
     low, high = (estimate.value, estimate.value) if estimate.n is None else (estimate.low, estimate.high)
     if low is None or high is None:
+        return "unsettled"
+    if estimate.n is not None and estimate.n < FEWEST_ALIKE and high - low <= ROUND_OFF:
         return "unsettled"
     worst, best = (low - bound, high - bound) if is_floor else (bound - high, bound - low)
     return "pass" if worst >= -ROUND_OFF else "fail" if best < -ROUND_OFF else "unsettled"

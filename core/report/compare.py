@@ -46,7 +46,8 @@ def prompt_changes(before: Results, after: Results, reward: str = "total") -> pa
     is_after = np.arange(len(both)) >= len(tables[0])
     sides = [np.where(side, scores, np.nan) for side in (~is_after, is_after)]
     shared = (groups.count(sides[0]) > 0) & (groups.count(sides[1]) > 0)
-    (n0, n1), (m0, m1) = ([measure(side)[shared] for side in sides] for measure in (groups.count, groups.mean))
+    n0, n1 = (groups.count(side)[shared] for side in sides)
+    m0, m1 = (groups.mean(side)[shared] for side in sides)
     if np.isin(scores[~np.isnan(scores)], (0, 1)).all():
         p = _fisher(np.rint(m0 * n0), n0, np.rint(m1 * n1), n1)
     else:

@@ -30,7 +30,11 @@ def regressions(history: History) -> Iterator[Finding]:
             else f"at {change.at.name} against {change.since.name}, on {over}."
         )
         if change.at is not last:
-            message += f" By {last.name} the difference is no longer beyond noise."
+            now = history.difference(change.metric, last, change.since)
+            if now and now.value is not None and now.value * (d.value or 0) <= 0:
+                message += f" By {last.name} it has recovered: {interval(now, signed=True)}."
+            else:
+                message += f" By {last.name} the difference is no longer beyond noise."
         yield Finding(code="regression", checkpoint=change.began.name, message=message, metric=change.metric)
 
 

@@ -104,7 +104,8 @@ def score_function(
                     outcomes[index] = outcome
         return outcomes
 
-    tables, errors, first_error = [], 0, None
+    tables: list[pa.Table] = []
+    errors, first_error = 0, None
     for outcomes in in_threads(score, _calls(rollouts), workers):
         failed = [index for index, outcome in enumerate(outcomes) if outcome.error]
         if failed and first_error is None:

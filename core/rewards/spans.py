@@ -6,7 +6,7 @@ stands in each row is a binary search.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from posteval.core.arrays import Column, Flags, Ints, flat
 
-Texts = Sequence[str | None] | Column | pl.Series
+Texts: TypeAlias = Sequence[str | None] | Column | pl.Series
 
 _FAR = np.iinfo(np.int64).max // 2
 

@@ -166,7 +166,7 @@ def _model_in(checkpoint: Path, weights: list[Path]) -> str | None:
     if checkpoint in weights:
         return "."
     file = next((file for file in weights if checkpoint in file.parents), None)
-    return file and str((file if file.suffix == ".onnx" else file.parent).relative_to(checkpoint))
+    return str((file if file.suffix == ".onnx" else file.parent).relative_to(checkpoint)) if file else None
 
 
 def _survey(paths: list[Path]) -> Survey:

@@ -128,3 +128,16 @@ def test_a_prompt_that_two_training_batches_share_by_chance_hides_no_collapse(tm
         write_jsonl(tmp_path / f"step-{step}/rank_0.jsonl", rows)
     (finding,) = summarise(tmp_path, CONFIG)["findings"]
     assert "−0.750" in finding["message"] and "40 unpaired prompts" in finding["message"]
+
+
+def test_two_prompts_that_fall_alike_fail_no_check(tmp_path):
+    write(tmp_path, 0, right_in(2), prompts=2)
+    write(tmp_path, 1, right_in(1), prompts=2)
+    summary = summarise(tmp_path, f'{CONFIG}[[checks]]\nmetric = "reward/correct"\nmax_drop = 0')
+    assert summary["checks"][0]["result"] == "unsettled"
+
+
+def test_a_regression_that_passed_says_so(tmp_path):
+    for step, count in enumerate((2, 1, 3)):
+        write(tmp_path, step, right_in(count))
+    assert "By step-2 it has recovered: +0.250" in summarise(tmp_path, CONFIG)["findings"][0]["message"]
