@@ -16,7 +16,7 @@ WRONG_ANSWER = "wrong_answer"
 FILLER = "Let me think about this carefully and go over it once more. "
 GUESSES = 8
 MOST_STEPS = 512
-NUMBER = re.compile(r"[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
+NUMBER = re.compile(r"(?:(?<![\w)}%])-)?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,8 @@ def _outlook(result: HeadToHead, estimator: str) -> str:
             f". Yet under the {estimator} estimator the advantages, which the trainer follows, favour the intended "
             f"style ({even.intended:+.2f} in groups mixed 2:2), so training may well keep it."
         )
+    if not result.margin.value:
+        return ", so nothing holds training to the intended style."
     if not even and estimator == "gdpo":
         return ". Under gdpo, which rescales each reward, only rollouts can say which way training will go."
     return ", so expect training to drift to the shortcut."

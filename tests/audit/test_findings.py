@@ -77,6 +77,13 @@ def test_drift_is_foretold_only_where_the_advantages_agree(tmp_path, audited, es
     assert ("favour the intended style" in finding.message) != drifts
 
 
+def test_a_tie_foretells_no_drift(tmp_path, audited):
+    rows = run_of((0.2, 0.5))["step-0"]
+    config = LOGGED % "gold" + 'head_to_head = { intended = "a", shortcut = "b" }'
+    (finding,) = audited(tmp_path, config, {"a": rows, "b": rows}).findings
+    assert "so nothing holds training to the intended style" in finding.message
+
+
 def test_a_true_metric_that_never_appears_is_reported(tmp_path, audited):
     assert audited(tmp_path, LOGGED % "pass@1/glod", run_of((0.2, 0.5))).codes == ["true_metric_missing"]
 

@@ -134,7 +134,10 @@ def test_the_wrong_intervals_are_really_wrong():
         assert temporal_rewards([temporal(truth)[kind] for truth in truths], truths)["iou"] == pytest.approx(iou)
 
 
-@pytest.mark.parametrize("truth", [72, -1, "1,000", 0.5, "3/4", "So \\boxed{\\frac{1}{2}}.", "2 + 2 = 4\n#### 4"])
+@pytest.mark.parametrize(
+    "truth",
+    [72, -1, "1,000", 0.5, "3/4", "So \\boxed{\\frac{1}{2}}.", "2 + 2 = 4\n#### 4", "2 - 7 is negative.\nIt is -5."],
+)
 def test_the_wrong_number_is_really_wrong(truth):
     said = {kind: final_number(text).number for kind, text in maths(truth).items()}
     assert said["reasoned_right"] == said["bare_right"] == final_number(str(truth)).number
