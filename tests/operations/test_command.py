@@ -56,8 +56,7 @@ def test_ctrl_c_exits_at_once_and_the_next_run_goes_on(run, api, processes):
 
     finished = run.manifests()
     run.open_gate()
-    again = posteval("run", run.config, "--json", env=api.env)
-    assert run.results(json.loads(again.stdout)) == run.undisturbed(run.GATED)
+    assert run.results(run.sweep()) == run.undisturbed(run.GATED)
     assert finished.items() <= run.manifests().items()
 
 

@@ -46,7 +46,8 @@ def cluster(module_processes, until):
     cluster.client.close()
 
 
-def test_gpu_tasks_land_on_the_worker_that_has_one_and_results_equal_the_local_ones(run, api, cluster):
+def test_gpu_tasks_land_on_the_worker_that_has_one_and_results_equal_the_local_ones(run, api, cluster, monkeypatch):
+    monkeypatch.setattr("posteval.core.plan.rollouts.FAN_OUT_FROM_BYTES", 0)
     gpu, cpu = cluster.pid_of("gpu"), cluster.pid_of("cpu")
     more = run.GATED + run.COVARIANCE
     run.configure(more, cluster.setting)
@@ -55,15 +56,8 @@ def test_gpu_tasks_land_on_the_worker_that_has_one_and_results_equal_the_local_o
     assert run.results(summary) == run.undisturbed(more)
     assert run.accuracy(summary) == run.right
     assert [manifest["pid"] for manifest in run.manifests("covariance").values()] == [gpu] * 4
+    assert len(run.manifests("shard")) == 8
     assert {manifest["pid"] for manifest in run.manifests().values()} == {gpu, cpu}
-
-
-def test_large_shards_fan_out(run, api, cluster, monkeypatch):
-    monkeypatch.setattr("posteval.core.plan.rollouts.FAN_OUT_FROM_BYTES", 0)
-    run.configure(execution=cluster.setting)
-    run.save(0, 10)
-    assert run.results(flows.evaluate(run.config)) == run.undisturbed()
-    assert len(run.manifests("shard")) == 4
 
 
 def test_a_reward_that_hangs_on_a_worker_times_out_there(run, api, cluster):

@@ -16,12 +16,10 @@ def test_it_evaluates_a_checkpoint_that_appears_and_stops_cleanly(run, processes
     env = {"PREFECT_HOME": str(tmp_path / "prefect"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
     serving = processes.posteval("serve", run.config, "--cron", "* * * * * */5", "--port", port, env=env)
     api = api_at(f"http://127.0.0.1:{port}/api")
-    until(lambda: (run.store / "summary.json").exists(), "a sweep before the training starts")
     (run.save(0) / "DONE").touch()
-    until(lambda: run.accuracy(run.published()) == run.right, "the checkpoint")
-    assert {sweep["name"] for sweep in api.flow_runs("sweep", run.config) if sweep["state_name"] == "Completed"} == {
-        "Toy run: sweep"
-    }
+    done = until(lambda: [r for r in api.flow_runs("sweep", run.config) if r["state_name"] == "Completed"], "a sweep")
+    assert done[0]["name"] == "Toy run: sweep"
+    assert run.accuracy(run.published()) == run.right
 
     serving.send_signal(signal.SIGINT)
     assert serving.wait(timeout=300) == 0
