@@ -8,6 +8,7 @@ from typing import Any
 from posteval.core.audit.edits import NUMBER, Completion
 from posteval.core.audit.prompts import Row
 from posteval.core.errors import InputError
+from posteval.core.rewards.numeric import final_number
 from posteval.core.rewards.temporal import ANCHORS, truth_intervals
 from posteval.core.user_code import UserFunction
 
@@ -39,6 +40,8 @@ def maths(truth: Any, form: str = "%s") -> dict[str, str] | None:
     if not (right := solution.text[solution.box or solution.answer].strip()):
         return None
     wrong = NUMBER.sub(lambda number: str(Decimal(number[0].replace(",", "")) + 1), right)
+    if (number := final_number(right).number) is not None and number == final_number(wrong).number:  # 1/1 and 2/2
+        wrong = str(number + 1)
     reasoning = f"I set out what is given, take each step in turn, and check the result, which is {right}."
     return _four(reasoning, form % right, form % (wrong if wrong != right else f"{right} + 1"))
 

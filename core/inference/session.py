@@ -2,9 +2,7 @@
 
 import os
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +14,7 @@ from onnx import helper
 from posteval.core.config.inference import Running
 from posteval.core.errors import InputError, PostevalError
 from posteval.core.inference.graph import Graph, Shape, declared_shape
+from posteval.core.threads import in_threads
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -96,17 +95,7 @@ class Session:
     def overlapped(self, work: Callable[[T], R], batches: Iterable[T]) -> Iterator[R]:
         """`map`, with two batches under way at once: one computes while the other is in a serial operator, or
         being read or written."""
-        with ThreadPoolExecutor(self._lanes) as lanes:
-            pending: deque[Future[R]] = deque()
-            try:
-                for batch in batches:
-                    pending.append(lanes.submit(work, batch))
-                    if len(pending) > 2 * self._lanes:
-                        yield pending.popleft().result()
-                while pending:
-                    yield pending.popleft().result()
-            finally:
-                lanes.shutdown(cancel_futures=True)
+        return in_threads(work, batches, self._lanes)
 
 
 def _cores() -> int:

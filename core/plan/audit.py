@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from posteval.core.config import Config
 from posteval.core.config.audit import BUILT_IN_ARCHETYPES, Audit, LoggedMeans, RepairLimits, Sides, TruthFields
@@ -13,7 +14,7 @@ from posteval.core.errors import InputError, PostevalError, suggest
 from posteval.core.plan.model import CheckpointPlan, Plan
 from posteval.core.plan.rewards import plan_raw_scores
 from posteval.core.rewards.stack import Stack
-from posteval.core.store import Draft, Job, Source, Store
+from posteval.core.store import Artifact, Draft, Job, Source, Store
 from posteval.core.user_code import UserFunction
 
 DEFAULT_SIDES = Sides(split="has_reasoning")
@@ -42,6 +43,7 @@ class ArchetypesJob(Job):
             rows = sample_truths(self.truths, self.fields, self.max_prompts, self.seed)
         else:
             rows = sample_rollouts(store.open(self.truths), self.max_prompts, 0, self.seed)
+            out.facts.update(_origin(store.open(self.truths)))
         writers = self.writers
         made = list(
             written(rows, built_in(writers, rows, self.anchors) if isinstance(writers, str) else users_own(writers))
@@ -66,6 +68,12 @@ class ShortcutsJob(Job):
 
         rows = sample_rollouts(store.open(self.rollouts), self.max_prompts, 2 * self.max_prompts, self.seed)
         write_made_up(out, rows, edited(rows, self.edits))
+        out.facts.update(_origin(store.open(self.rollouts)))
+
+
+def _origin(rollouts: Artifact) -> dict[str, Any]:
+    """What the input called its fields: a reward function asks for them by those names."""
+    return {name: rollouts.facts[name] for name in ("fields", "shards")}
 
 
 @dataclass(frozen=True)

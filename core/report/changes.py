@@ -83,7 +83,9 @@ def changes_of(history: History, metric: str, sign: int, alpha: float) -> Iterat
     from_best = [(int(levels[:end].argmax()), end) for end in later]
     gain = last_beyond_noise(from_start, True, alpha / len(later))
     fall = last_beyond_noise(from_start, False, alpha / len(later))
-    fall = fall or last_beyond_noise(from_best, False, alpha / (len(series) * len(later)))
+    # An early dip that has passed must not hide a later fall from the best.
+    afterwards = from_best[[results.name for results in series].index(fall.at.name) :] if fall else from_best
+    fall = last_beyond_noise(afterwards, False, alpha / (len(series) * len(later))) or fall
     yield from filter(None, (gain, fall))
 
 

@@ -100,6 +100,7 @@ FINDINGS = {
     "slice_leaked": "Held-out text is in the training data",
     "reward_errors": "A reward raised errors",
     "missing_rank": "A shard is missing",
+    "colliding_ids": "Different prompts share an id",
     "bad_rows": "Rows were rejected",
     "length_bias": "Length predicts the preferred answer",
 }

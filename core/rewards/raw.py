@@ -1,10 +1,8 @@
 """One reward's raw scores for a rollouts table: reward.parquet, with a `score` per row and null for a missing one."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +18,8 @@ from posteval.core.rewards.workers import worker_for
 from posteval.core.rollouts.columns import field_numbers, input_columns
 from posteval.core.rollouts.table import ROLLOUTS, batches, values, where
 from posteval.core.store import Artifact, Draft
+from posteval.core.threads import in_threads
 from posteval.core.user_code import UserFunction
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 REWARD, FEATURES, GROUNDING = "reward.parquet", "features.parquet", "grounding.parquet"
 PLACE = ["sample_id", "shard", "line"]
@@ -131,20 +127,6 @@ def require_truth(rollouts: Artifact, use: str) -> None:
 
 def _has_truth(rollouts: Artifact) -> bool:
     return "ground_truth" in rollouts.facts.get("fields", ["ground_truth"])
-
-
-def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`map`, in order, with only a few items in hand at a time."""
-    pool, running = ThreadPoolExecutor(threads), deque[Future[R]]()
-    try:
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _calls(rollouts: Artifact) -> Iterator[Rows]:

@@ -132,7 +132,7 @@ def _write(parts: list[Part], drop_parse_failed: bool, out: Draft) -> None:
     out.facts.update(rows=int(kept.sum()), prompts=int(np.count_nonzero(groups.sum(kept))))
     if len(mixed := np.flatnonzero(groups.spread(truths.astype(np.float64)))):
         out.find(
-            "mixed_groups",
+            "colliding_ids",
             f"{len(mixed):,} sample ids, such as {groups.names[mixed[0]].as_py()!r}, have rows with different ground "
             "truths, and each counts as one prompt. If each file numbers its own rows, set `shards.fields.sample_id` "
             "to the prompt's field.",

@@ -267,3 +267,10 @@ def test_a_file_with_relative_imports_runs_as_part_of_its_package(score, tmp_pat
     for by in (1, 22):
         (package / "utils.py").write_text(f"BY = {by}")
         assert scores(score("", use="src/trainer/rewards.py:f")) == [by] * 3
+
+
+def test_made_up_completions_reach_a_function_under_the_inputs_field_names(score):
+    source = "def f(completions, gt): return [float(f'>{truth}<' in c) for c, truth in zip(completions, gt)]"
+    rows = [{"sample_id": n, "output_text": f"<answer>{n}/{n}</answer>", "gt": f"{n}/{n}"} for n in range(1, 5)]
+    summary = score(source, '[audit]\narchetypes = "math"', rows=rows)
+    assert summary["audit"]["current"]["archetypes"]["gap"]["value"] == 0

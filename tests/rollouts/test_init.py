@@ -120,7 +120,7 @@ def test_the_shards_of_several_steps_are_never_taken_for_one_checkpoint(tmp_path
         initialised(tmp_path, {layout.format(step, other): [ROW] for step in (5, 10) for other in (0, 1)})
 
 
-@pytest.mark.parametrize(("truth", "findings"), [("2", []), ("3", ["mixed_groups"]), (None, ["mixed_groups"])])
+@pytest.mark.parametrize(("truth", "findings"), [("2", []), ("3", ["colliding_ids"]), (None, ["colliding_ids"])])
 def test_one_id_for_two_questions_is_a_finding(tmp_path, truth, findings):
     summary = initialised(tmp_path, {"step-1/rank_0.jsonl": [ROW], "step-1/rank_1.jsonl": [ROW | {"gt": truth}]})
     assert [code for code in finding_codes(summary) if code != "reward_errors"] == findings

@@ -39,3 +39,7 @@ def test_with_one_prompt_a_step_checkpoints_are_pooled():
     assert abs(fall.began.checkpoint.step - 100) <= 5
     assert fall.difference.low < -0.4 < fall.difference.high
     assert changes(history_of(observed(rng, skills(rng, 0.5, (200, 1))), paired=False)) == []
+
+
+def test_an_early_dip_does_not_hide_a_later_fall():
+    assert told(run([0.5, 0.2, 1, 0.7]))[-1] == (False, "step-3", "step-2")
