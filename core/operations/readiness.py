@@ -4,14 +4,16 @@ import json
 import re
 import time
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from glob import escape
+from pathlib import Path
 
 from posteval.core.checkpoints import Checkpoint
 from posteval.core.config import Config
 from posteval.core.config.inputs import Shards
-from posteval.core.store.files import files_below, filesystem
+from posteval.core.store.files import files_below, filesystem, is_remote
 from posteval.core.store.sources import find
 
 TRAINER_STATE, VERL_TRACKER = "trainer_state.json", "latest_checkpointed_iteration.txt"
@@ -57,7 +59,13 @@ def readiness(config: Config, found: list[Checkpoint], recorded: Container[str])
 
 def _look(config: Config, checkpoint: Checkpoint) -> _Seen:
     entries = files_below(checkpoint.url)
-    idle = max(0.0, time.time() - max(entry.changed for entry in entries.values())) if entries else 0.0
+    changes = [entry.changed for entry in entries.values()]
+    if not checkpoint.is_file and not is_remote(checkpoint.url):
+        # A deletion shows only in the folder. Half of a checkpoint that is being pruned must not pass for all of it.
+        for folder in {"", *(name.rpartition("/")[0] for name in entries)}:
+            with suppress(FileNotFoundError):
+                changes.append(Path(checkpoint.url, folder).stat().st_ctime)
+    idle = max(0.0, time.time() - max(changes)) if changes else 0.0
     shards = 0 if checkpoint.is_file else _count(checkpoint, (config.shards or Shards()).files)
     return _Seen(checkpoint, list(entries), idle, shards)
 
@@ -76,7 +84,8 @@ def _lacks(config: Config, seen: _Seen, before: _Seen | None) -> Iterator[str]:
     yield from _verl_tracker(seen)
     if config.shards or config.rewards:
         shards = config.shards or Shards()
-        if not seen.shards:
+        # Beside [preference], the rewards may be there only to judge the pairs.
+        if not seen.shards and (config.shards or config.covariance or not config.preference):
             yield f"nothing in it matches {shards.files!r}"
         if shards.ranks and seen.shards < shards.ranks:
             yield f"it has {seen.shards} of its {shards.ranks} shards"
@@ -120,7 +129,7 @@ def _verl_tracker(seen: _Seen) -> Iterator[str]:
 
 def _has_model(seen: _Seen, model: str) -> bool:
     if model.strip("./"):
-        return bool(_count(seen.checkpoint, escape(model.rstrip("/"))))
+        return bool(_count(seen.checkpoint, escape(model.removeprefix("./").rstrip("/"))))
     return any(name.endswith((".safetensors", ".onnx", ".bin")) for name in seen.files)
 
 

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from helpers import write_jsonl
 from posteval.core.operations.announcements import news
 from posteval.core.operations.sweep import Request, Sweep
 from posteval.core.store import Store
@@ -80,6 +81,31 @@ def test_shards_that_come_late_are_waited_for_in_silence(run, more, ranks, reaso
     assert summary["verdict"] == "pass"
 
     run.save(10)
+    assert run.accuracy(run.sweep(scheduled=True)) == run.right
+
+
+def test_rewards_that_only_judge_pairs_wait_for_no_shards(run):
+    write_jsonl(run.folder / "pairs.jsonl", [{"prompt": "3 + 4?", "chosen": "7", "rejected": "8", "gt": "7"}])
+    run.configure('[preference]\npairs = "pairs.jsonl"', AT_ONCE)
+    for step in (0, 20):
+        (run.folder / f"run/checkpoint-{step}").mkdir(parents=True)
+    run.save(0, 20, ranks=0)
+    assert not waiting(run)
+    run.save(10)
+    assert waiting(run) == {"checkpoint-20": "it has 0 of the 2 shards that checkpoint-10 has"}
+
+
+def test_a_checkpoint_that_is_being_deleted_is_not_evaluated_from_what_is_left(run, monkeypatch):
+    folder = run.save(0, 10)
+    run.sweep()
+    run.configure(execution="quiet_seconds = 1000")
+    written = max(path.stat().st_ctime for path in folder.parent.rglob("*"))
+    (folder / "rank_1.jsonl").unlink()
+    while folder.stat().st_ctime <= written + 0.001:  # the file system's clock is coarse
+        os.utime(folder)
+    monkeypatch.setattr(time, "time", lambda: written + 1000.0005)
+    assert list(waiting(run)) == ["checkpoint-10"]
+    shutil.rmtree(folder)
     assert run.accuracy(run.sweep(scheduled=True)) == run.right
 
 
