@@ -53,7 +53,9 @@ def find_garbage(plan: Plan) -> list[Garbage]:
     to_do = used - finished
 
     found = [
-        Garbage(f"{store.url}/artifacts/{id}", "superseded", _size(artifacts[id]), id) for id in sorted(finished - used)
+        Garbage(f"{store.url}/artifacts/{id}", "superseded", _size(artifacts[id]), id)
+        for id in sorted(finished - used)
+        if _is_ours(store, id)
     ]
     if is_remote(store.url):
         for id in sorted(artifacts.keys() - leased - (finished - used)):
@@ -118,6 +120,12 @@ def _manifest(store: Store, id: str) -> dict[str, object]:
         return store.read_json(f"artifacts/{id}/{MANIFEST}") or {}
     except StoreError:  # damaged: the next run replaces it
         return {}
+
+
+def _is_ours(store: Store, id: str) -> bool:
+    """A name doesn't prove it: other tools keep `artifacts/` too, under 32 hexadecimal digits."""
+    manifest = _manifest(store, id)
+    return isinstance(manifest, dict) and f"{manifest.get('kind')}/{manifest.get('key')}" == id
 
 
 def _stray_uploads(store: Store, id: str, files: dict[str, Entry]) -> Iterator[Garbage]:

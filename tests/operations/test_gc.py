@@ -117,6 +117,7 @@ def test_only_the_stores_own_files_of_ended_processes_go(run, monkeypatch):
     ended, elsewhere = name_from_an_ended_process(), f"{'0' * 8}-1-{'0' * 32}"
     gone = [f"tmp/{ended}/x.parquet", f".{ended}.tmp", f"running/{ended}.json", f"tmp/parts-scores-{'1' * 32}/part"]
     users = ["notes.txt", ".mine.tmp", "tmp/mine/x", "artifacts/mine/plots/manifest.json", "failures/README"]
+    users.append(f"artifacts/runs/{'3' * 32}/manifest.json")  # other tools name their runs so too
     in_use = [f"tmp/{owned_name()}/x.parquet", f".{owned_name()}.tmp"]
     for name in [*gone, *users, *in_use, f"tmp/{elsewhere}/x.parquet"]:
         (run.store / name).parent.mkdir(parents=True, exist_ok=True)
