@@ -207,7 +207,8 @@ class Api:
         return self.post("task_runs/filter", flow_runs={"id": {"any_": [run["id"] for run in flow_runs]}})
 
     def events(self, store):
-        events = self.post("events/filter", filter={"event": {"prefix": ["posteval."]}, "order": "ASC"})["events"]
+        """Newest first: a page holds 50, and earlier tests have used the server too."""
+        events = self.post("events/filter", filter={"event": {"prefix": ["posteval."]}, "order": "DESC"})["events"]
         return [event for event in events if event["payload"]["report"].startswith(str(store))]
 
 
