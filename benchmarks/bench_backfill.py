@@ -53,19 +53,24 @@ def backfill(folder: Path, logs: Path) -> tuple[float, float]:
     return seconds, memory
 
 
+def use_embedded_server(folder: Path) -> None:
+    """With a database in that folder, created before anything is timed."""
+    os.environ.pop("PREFECT_API_URL", None)
+    os.environ |= {
+        "PREFECT_HOME": str(folder / "prefect"),
+        "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+        "PREFECT_LOGGING_LEVEL": "ERROR",
+    }
+    measured("-c", EMPTY_FLOW)
+
+
 def main() -> None:
     if not LOGS.exists():
         print("Skipped: TRL's logs are not beside the checkout.")
         return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        os.environ.pop("PREFECT_API_URL", None)
-        os.environ |= {
-            "PREFECT_HOME": str(folder / "prefect"),
-            "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
-            "PREFECT_LOGGING_LEVEL": "ERROR",
-        }
-        measured("-c", EMPTY_FLOW)
+        use_embedded_server(folder)
         rounds = [(measured("-c", EMPTY_FLOW)[0], backfill(folder, LOGS)[0]) for _ in range(REPEATS)]
         empty, short = map(min, zip(*rounds, strict=True))
         report("backfill of 300 steps / an empty flow", short / empty, f"{short:.1f} s, {empty:.1f} s", at_most=3)
