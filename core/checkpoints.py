@@ -44,6 +44,8 @@ def discover(settings: Checkpoints, remembered: Iterable[Checkpoint] = ()) -> li
     if settings.glob:
         found = [Checkpoint.at(url) for url in find(settings.glob)]
         found += [old for url, old in gone.items() if PurePosixPath(url).match(settings.glob)]
+        if len(found) == 1:  # it will be named after the part of the glob that varies, once there are more
+            found = [_named_by_glob(found[0], settings.glob)]
         found = in_training_order(found)
     else:
         found = [gone.get(url) or Checkpoint.at(url) for url in settings.paths]
@@ -58,6 +60,12 @@ def in_training_order(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
         return unnumbered if checkpoint.step is None else checkpoint.step, natural_order(checkpoint.url)
 
     return sorted(checkpoints, key=place)
+
+
+def _named_by_glob(checkpoint: Checkpoint, pattern: str) -> Checkpoint:
+    parts = zip(PurePosixPath(checkpoint.url).parts[::-1], PurePosixPath(pattern).parts[::-1], strict=False)
+    level, name = next(((i, name) for i, (name, wanted) in enumerate(parts) if "*" in wanted), (0, ""))
+    return replace(checkpoint, name=name, step=step_in(name)) if level else checkpoint
 
 
 def _named_apart(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

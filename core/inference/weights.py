@@ -57,7 +57,7 @@ def load_graph(store: Store, model: Model) -> Graph:
 def export_architecture(config: Mapping[str, Any], out: Draft) -> None:
     """In a process of its own: tracing patches torch for all threads, and never gives its memory back."""
     if not (find_spec("transformers") and find_spec("onnxscript")):
-        raise PostevalError('Hugging Face weights need the `hf` extra: pip install "posteval[hf]".')
+        raise PostevalError("Hugging Face weights need transformers. Install posteval with its `hf` extra.")
     command = [sys.executable, "-P", "-m", "posteval.core.inference.export", str(out.folder)]
     done = subprocess.run(command, input=json.dumps(config), capture_output=True, text=True, check=False)
     if done.returncode:

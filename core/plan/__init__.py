@@ -42,7 +42,7 @@ def make_plan(config: Config, select: Selection | None = None) -> Plan:
     """
     store = Store(config.store)
     store.check()
-    records, digests = read_records(store), read_digests(store)
+    records, digests = read_records(store, config.checkpoints), read_digests(store)
     found = discover(config.checkpoints, (r.checkpoint for r in records.values())) if config.checkpoints else []
     baseline = _baseline(config, found)
     selected = set(select(found) if select else (checkpoint.name for checkpoint in found))

@@ -105,7 +105,8 @@ _lock = threading.Lock()
 def worker_for(function: UserFunction, call: Call) -> Iterator[Worker]:
     """Workers are kept between checkpoints, since importing a reward often costs more than scoring one."""
     with _lock:
-        worker = next((w for w in _idle if (w.function, w.call) == (function, call)), None) or Worker(function, call)
+        alike = (w for w in _idle if (w.function, w.function.file, w.call) == (function, function.file, call))
+        worker = next(alike, None) or Worker(function, call)
         if worker in _idle:
             _idle.remove(worker)
     try:

@@ -273,4 +273,5 @@ def test_made_up_completions_reach_a_function_under_the_inputs_field_names(score
     source = "def f(completions, gt): return [float(f'>{truth}<' in c) for c, truth in zip(completions, gt)]"
     rows = [{"sample_id": n, "output_text": f"<answer>{n}/{n}</answer>", "gt": f"{n}/{n}"} for n in range(1, 5)]
     summary = score(source, '[audit]\narchetypes = "math"', rows=rows)
-    assert summary["audit"]["current"]["archetypes"]["gap"]["value"] == 0
+    kinds = summary["audit"]["current"]["archetypes"]["kinds"]
+    assert (kinds["bare_right"]["total"]["mean"], kinds["bare_wrong"]["total"]["mean"]) == (1, 0)

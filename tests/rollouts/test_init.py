@@ -15,6 +15,7 @@ ROW = {"sample_id": 1, "output_text": "2", "gt": "2"}
 @pytest.mark.parametrize(
     ("pattern", "paths", "expected"),
     [
+        ("global_step_*/actor", ["global_step_5/actor"], [("global_step_5", 5)]),
         ("checkpoint-*", ["checkpoint-10", "checkpoint-9"], [("checkpoint-9", 9), ("checkpoint-10", 10)]),
         (
             "global_step*_hf",
