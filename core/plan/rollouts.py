@@ -39,12 +39,14 @@ class LoadRollouts(Job):
     shards: tuple[Source, ...]
     settings: Shards
     join: Source | None
-    read: tuple[ReadShard, ...] = field(default=(), compare=False)
+    read: tuple[ReadShard, ...] = field(compare=False)
+    workers: int = field(compare=False)
 
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.rollouts.load import load_rollouts
 
-        load_rollouts(self.shards, self.settings, self.join, out, [store.open(shard) for shard in self.read])
+        saved = [store.open(shard) for shard in self.read]
+        load_rollouts(self.shards, self.settings, self.join, saved, self.workers, out)
 
 
 def plan_rollouts(plan: Plan, checkpoint: CheckpointPlan) -> None:
@@ -63,7 +65,7 @@ def plan_rollouts(plan: Plan, checkpoint: CheckpointPlan) -> None:
     fan_out = config.execution.dask and len(shards) > 1
     fan_out = fan_out and max(shard.size for shard in shards) >= FAN_OUT_FROM_BYTES
     read = tuple(ReadShard(shard, reading, join) for shard in shards) if fan_out else ()
-    checkpoint.add_or_keep("rollouts", LoadRollouts(shards, reading, join, read))
+    checkpoint.add_or_keep("rollouts", LoadRollouts(shards, reading, join, read, config.execution.workers))
 
 
 def _implies_shards(config: Config, planned: CheckpointPlan) -> bool:

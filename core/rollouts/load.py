@@ -1,14 +1,13 @@
 """A checkpoint's shards, merged into one rollouts table.
 
 Shards are read into parts first, and written out after: only then is it known what type each column has,
-and how a prompt's rollouts are numbered across ranks. One part at a time is in memory.
+and how a prompt's rollouts are numbered across ranks.
 """
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import asdict
 
 import numpy as np
 import polars as pl
@@ -20,11 +19,11 @@ from pydantic import TypeAdapter
 from posteval.core.arrays import Groups, Ints, flat
 from posteval.core.config.inputs import Shards
 from posteval.core.errors import IncompleteError, InputError
-from posteval.core.rollouts.shards import Reading, read_join, read_shard
+from posteval.core.rollouts.parts import Part, Reader, read_shards
+from posteval.core.rollouts.shards import Reading
 from posteval.core.rollouts.table import (
     ROLLOUTS,
     SCHEMA,
-    SHADOWED,
     TEXT,
     as_json,
     is_json,
@@ -34,70 +33,32 @@ from posteval.core.rollouts.table import (
 from posteval.core.store import Artifact, Draft, Source
 
 REJECTS = pa.schema([("shard", TEXT), ("line", pa.int64()), ("reason", TEXT), ("text", TEXT)])
-KEEP_IN_MEMORY_BYTES = 512 << 20
 
 _RANK = re.compile(r"(?:rank|gpu)[-_]?([0-9]+)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Part:
-    """Some consecutive rollouts, in memory or in an Arrow file."""
-
-    schema: pa.Schema
-    identity: pa.Table
-    content: pa.Table | Path
-
-    @classmethod
-    def of(cls, table: pa.Table, path: Path | None = None) -> "Part":
-        own_numbers = [n for n in table.column_names if n == f"{SHADOWED}rollout" or n.endswith("[].rollout")]
-        return cls(table.schema, table.select(["sample_id", "parse_failed", *own_numbers[:1]]), path or table)
-
-    def read(self) -> pa.Table:
-        return _read_arrow(self.content) if isinstance(self.content, Path) else self.content
-
-
 def load_rollouts(
-    shards: Sequence[Source], settings: Shards, join: Source | None, out: Draft, read: Sequence[Artifact] = ()
+    shards: Sequence[Source], settings: Shards, join: Source | None, saved: Sequence[Artifact], workers: int, out: Draft
 ) -> None:
-    """`read` holds each shard as `save_shard` left it, where other machines have done that already."""
-    readings = {shard.name: Reading() for shard in shards}
-    if read:
-        readings = {name: TypeAdapter(Reading).validate_python(a.facts) for name, a in zip(readings, read, strict=True)}
-        paths = (artifact.path(name) for artifact in read for name in artifact.manifest.files)
-        parts = [Part.of(_read_arrow(path), path) for path in paths]
-    else:
-        joined = read_join(join, settings.join.on) if join and settings.join else {}
-        tables = (t for shard in shards for t in read_shard(shard, settings, joined, readings[shard.name]))
-        parts = list(_parts(tables, out.path("parts"), KEEP_IN_MEMORY_BYTES))
+    """`saved` holds each shard as `save_shard` left it, where other machines have done that already."""
+    read = [_saved_shard(artifact) for artifact in saved] or read_shards(
+        shards, settings, join, out.path("parts"), workers
+    )
+    readings = {shard.name: reading for shard, (reading, _) in zip(shards, read, strict=True)}
     _require_alike(shards, readings)
-    _write(parts, settings.drop_parse_failed, out)
+    _write([part for _, parts in read for part in parts], settings.drop_parse_failed, out)
     shutil.rmtree(out.path("parts"), ignore_errors=True)
     _describe(readings, out)
 
 
 def save_shard(shard: Source, settings: Shards, join: Source | None, out: Draft) -> None:
-    reading = Reading()
-    joined = read_join(join, settings.join.on) if join and settings.join else {}
-    list(_parts(read_shard(shard, settings, joined, reading), out.folder, 0))
+    reading, _ = Reader(settings, join).read(shard, out.folder)
     out.facts = asdict(reading)
 
 
-def _parts(tables: Iterable[pa.Table], folder: Path, memory: int) -> Iterator[Part]:
-    for number, table in enumerate(tables):
-        memory -= table.nbytes
-        if memory >= 0:
-            yield Part.of(table)
-            continue
-        folder.mkdir(exist_ok=True)
-        path = folder / f"{number:06}.arrow"
-        with pa.ipc.new_stream(path, table.schema) as writer:
-            writer.write_table(table)
-        yield Part.of(table, path)
-
-
-def _read_arrow(path: Path) -> pa.Table:
-    with pa.OSFile(str(path)) as file:
-        return pa.ipc.open_stream(file).read_all()
+def _saved_shard(artifact: Artifact) -> tuple[Reading, list[Part]]:
+    parts = [Part.at(artifact.path(name)) for name in artifact.manifest.files]
+    return TypeAdapter(Reading).validate_python(artifact.facts), parts
 
 
 def _require_alike(shards: Sequence[Source], readings: dict[str, Reading]) -> None:

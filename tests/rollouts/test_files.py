@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +11,7 @@ import pytest
 from helpers import finding_codes, table_of, value_of
 from posteval.core import records
 from posteval.core.errors import IncompleteError, InputError
-from posteval.core.rollouts import load as loading
+from posteval.core.rollouts import parts
 
 ROWS = [
     {"sample_id": "a", "output_text": 'So, "1";\nit is 1', "gt": "1"},
@@ -160,7 +161,7 @@ def test_a_decimal_comma_is_refused_by_its_row(load):
 
 def test_types_that_change_late_in_a_file_lose_nothing(load, monkeypatch):
     monkeypatch.setattr(records, "BATCH_BYTES", 16)
-    monkeypatch.setattr(loading, "KEEP_IN_MEMORY_BYTES", 150)
+    monkeypatch.setattr(parts, "KEEP_IN_MEMORY_BYTES", 150)
     extras = [{"n": 1, "mixed": "x", "gt": 1}, {"n": 0.5, "mixed": [1], "gt": "3"}, {"late": True, "gt": 5.5}]
     summary = load({"a.jsonl": lines(row | extra for row, extra in zip(ROWS, extras, strict=True))})
     table = table_of(summary, "rollouts").to_pydict()
@@ -189,3 +190,24 @@ def test_parse_failures_stay_in_unless_dropped(load):
     assert (value_of(kept, "reward/r"), value_of(dropped, "reward/r")) == pytest.approx((1 / 3, 1 / 2))
     assert value_of(kept, "text/parse_failure_rate") == value_of(dropped, "text/parse_failure_rate") == 1 / 3
     assert table_of(dropped, "rollouts")["position"].to_pylist() == [0, 2]
+
+
+@pytest.mark.parametrize("ending", ["", "{oops}\n"])
+def test_shards_that_another_process_reads_keep_their_order_and_their_errors(load, monkeypatch, ending):
+    def after_the_other_took_the_last(self, shard, folder):
+        deadline = time.monotonic() + 120
+        while not (folder.parent / "2").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        read_here.append(shard.name)
+        return read(self, shard, folder)
+
+    read, read_here = parts.Reader.read, []
+    monkeypatch.setattr(parts.Reader, "read", after_the_other_took_the_last)
+    monkeypatch.setattr(parts, "BYTES_PER_PROCESS", 1)
+    files = {f"rank_{n}.jsonl": lines([row]) + ending * (n == 2) for n, row in enumerate(ROWS)}
+    if ending:
+        with pytest.raises(InputError, match=r"rank_2\.jsonl, line 2: not valid JSON"):
+            load(files, "[execution]\nworkers = 2")
+    else:
+        assert table_of(load(files, "[execution]\nworkers = 2"), "scores")["sample_id"].to_pylist() == ["a", "b", "007"]
+        assert read_here == ["rank_0.jsonl"]

@@ -1,0 +1,117 @@
+"""Shards read into parts, which are kept in memory while they fit, and else in Arrow files.
+
+Parsing JSON holds the interpreter, so large shards are shared with other processes. Each shard goes to whichever
+makes its folder first. These are plain subprocesses, since Dask's daemonic workers bar multiprocessing.
+"""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from posteval.core.config.inputs import Shards
+from posteval.core.rollouts.shards import Reading, read_join, read_shard
+from posteval.core.rollouts.table import SHADOWED
+from posteval.core.store import Source
+
+KEEP_IN_MEMORY_BYTES = 512 << 20
+BYTES_PER_PROCESS = 128 << 20
+"""With less to read, a process is not worth the second that it takes to start."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some consecutive rollouts."""
+
+    schema: pa.Schema
+    identity: pa.Table
+    content: pa.Table | Path
+
+    @classmethod
+    def of(cls, table: pa.Table, path: Path | None = None) -> "Part":
+        own_numbers = [n for n in table.column_names if n == f"{SHADOWED}rollout" or n.endswith("[].rollout")]
+        # A copy: a column that was read from a file keeps all of that file's bytes alive.
+        identity = table.select(["sample_id", "parse_failed", *own_numbers[:1]]).take(np.arange(len(table)))
+        return cls(table.schema, identity, path or table)
+
+    @classmethod
+    def at(cls, path: Path) -> "Part":
+        return cls.of(_read_arrow(path), path)
+
+    def read(self) -> pa.Table:
+        return _read_arrow(self.content) if isinstance(self.content, Path) else self.content
+
+
+class Reader:
+    def __init__(self, settings: Shards, join: Source | None, memory: int = 0) -> None:
+        self.settings, self.memory = settings, memory
+        self.joined = read_join(join, settings.join.on) if join and settings.join else {}
+
+    def read(self, shard: Source, folder: Path) -> tuple[Reading, list[Part]]:
+        reading = Reading()
+        return reading, list(self._kept(read_shard(shard, self.settings, self.joined, reading), folder))
+
+    def _kept(self, tables: Iterable[pa.Table], folder: Path) -> Iterator[Part]:
+        for number, table in enumerate(tables):
+            self.memory -= table.nbytes
+            path = None if self.memory >= 0 else folder / f"{number:06}.arrow"
+            if path:
+                with pa.ipc.new_stream(path, table.schema) as writer:
+                    writer.write_table(table)
+            yield Part.of(table, path)
+
+
+def read_shards(
+    shards: Sequence[Source], settings: Shards, join: Source | None, folder: Path, workers: int
+) -> list[tuple[Reading, list[Part]]]:
+    folder.mkdir()
+    reader = Reader(settings, join, KEEP_IN_MEMORY_BYTES)
+    processes = min(workers, len(shards), sum(shard.size for shard in shards) // BYTES_PER_PROCESS)
+    with ExitStack() as stack:
+        others = [_start(stack, pickle.dumps((shards, settings, join, folder))) for _ in range(processes - 1)]
+        read = dict(_read_unclaimed(reader, shards, folder))
+        for other in others if len(read) < len(shards) else ():
+            if (answer := other.communicate()[0]) and other.returncode == 0:
+                read |= pickle.loads(answer)
+    # What another process failed to read is read here, where its error can be told.
+    return [read.get(index) or reader.read(shard, folder / str(index)) for index, shard in enumerate(shards)]
+
+
+def _read_unclaimed(
+    reader: Reader, shards: Sequence[Source], folder: Path
+) -> Iterator[tuple[int, tuple[Reading, list[Part]]]]:
+    for index, shard in enumerate(shards):
+        try:
+            (folder / str(index)).mkdir()
+        except FileExistsError:
+            continue
+        yield index, reader.read(shard, folder / str(index))
+
+
+def _start(stack: ExitStack, request: bytes) -> subprocess.Popen[bytes]:
+    given = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115  (a pipe would block until it is read)
+    given.write(request)
+    given.seek(0)
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+    process = stack.enter_context(
+        subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    )
+    stack.callback(process.kill)
+    return process
+
+
+def _serve() -> None:
+    shards, settings, join, folder = pickle.load(sys.stdin.buffer)
+    pickle.dump(dict(_read_unclaimed(Reader(settings, join), shards, folder)), sys.stdout.buffer)
+
+
+def _read_arrow(path: Path) -> pa.Table:
+    with pa.OSFile(str(path)) as file:
+        return pa.ipc.open_stream(file).read_all()
