@@ -70,11 +70,18 @@ def changes_of(history: History, metric: str, sign: int, alpha: float) -> Iterat
     levels = sign * np.array([results.estimates[metric].value for results in series], dtype=np.float64)
 
     def last_beyond_noise(pairs: list[tuple[int, int]], better: bool, threshold: float) -> Change | None:
-        for start, end in reversed(pairs):
+        def beyond_noise(start: int, end: int) -> Difference | None:
             d = _difference(history, metric, series[end], series[start])
-            if d and d.value and d.p is not None and d.p < threshold and (sign * d.value > 0) == better:
-                began = series[start + _step_at(levels[start : end + 1] * (1 if better else -1))]
-                return Change(metric, better, began, series[end], series[start], d)
+            return (
+                d if d and d.value and d.p is not None and d.p < threshold and (sign * d.value > 0) == better else None
+            )
+
+        for start, end in reversed(pairs):
+            if d := beyond_noise(start, end):
+                began = start + _step_at(levels[start : end + 1] * (1 if better else -1))
+                while began - 1 > start and beyond_noise(start, began - 1):  # the fit favours the steepest part
+                    began -= 1
+                return Change(metric, better, series[began], series[end], series[start], d)
         return None
 
     later = range(1, len(series))

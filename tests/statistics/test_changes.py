@@ -43,3 +43,7 @@ def test_with_one_prompt_a_step_checkpoints_are_pooled():
 
 def test_an_early_dip_does_not_hide_a_later_fall():
     assert told(run([0.5, 0.2, 1, 0.7]))[-1] == (False, "step-3", "step-2")
+
+
+def test_a_small_clear_fall_before_a_large_one_is_where_it_began():
+    assert told(run([1, 0.92, 0.92, 0.92, 0.3, 0.1])) == [(False, "step-1", "step-0")]
