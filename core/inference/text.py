@@ -20,7 +20,7 @@ Ids = Sequence[int] | Array
 LONGEST_WINDOW = 4096
 TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
 # Every batch reads all the weights, which costs about as much as this share of the budget does in tokens.
-MOST_PADDING = 0.1
+MOST_PADDING = 0.04
 CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", "seq_length")
 # Their position tables start with two rows that no token uses.
 OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
