@@ -11,6 +11,7 @@ from posteval.core.audit.duel import lots
 from posteval.core.config.audit import TruthFields
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import cell_value, parse_json, read_records
+from posteval.core.rollouts.paths import ABSENT, dig
 from posteval.core.rollouts.table import ROLLOUTS, SCHEMA, batches, values, write_rollouts
 from posteval.core.store import Artifact, Draft, Source
 
@@ -22,7 +23,6 @@ USUAL_FIELDS = {
     "prompt": ("prompt", "question", "problem", "input"),
     "ground_truth": ("ground_truth", "gt", "gts", "gold", "solution", "answer", "target"),
 }
-_ABSENT = object()
 
 
 def sample_rollouts(rollouts: Artifact, prompts: int, rows: int, seed: int) -> list[Row]:
@@ -54,14 +54,14 @@ def sample_truths(file: Source, fields: TruthFields, prompts: int, seed: int) ->
             row = {name: _typed(cell) for name, cell in record.items()} if batch.untyped else dict(record)
             found = {name: _first(row, options) for name, options in paths.items()}
             for name in paths:
-                if found[name] is _ABSENT and (name == "ground_truth" or getattr(fields, name)):
+                if found[name] is ABSENT and (name == "ground_truth" or getattr(fields, name)):
                     raise InputError(
                         f"{batch.where(index)} has no field {' or '.join(map(repr, paths[name]))}. "
                         f"Set `audit.fields.{name}`. {suggest(paths[name][0], record)}"
                     )
-            sample_id = str(f"#{batch.numbers[index]}" if found["sample_id"] in (_ABSENT, None) else found["sample_id"])
+            sample_id = str(f"#{batch.numbers[index]}" if found["sample_id"] in (ABSENT, None) else found["sample_id"])
             kept = {name: value for name, value in row.items() if name not in SCHEMA.names}
-            kept |= {name: value for name, value in found.items() if value is not _ABSENT}
+            kept |= {name: value for name, value in found.items() if value is not ABSENT}
             if rows.setdefault(sample_id, kept | {"sample_id": sample_id})["ground_truth"] != kept["ground_truth"]:
                 raise InputError(
                     f"{batch.where(index)}: the id {sample_id!r} came earlier with another ground truth. "
@@ -87,12 +87,9 @@ def write_made_up(out: Draft, rows: Sequence[Row], made: Iterable[tuple[str, int
 
 def _first(record: Row, paths: Sequence[str]) -> Any:
     for path in paths:
-        value: Any = record
-        for key in [path] if path in record else path.split("."):
-            value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
-        if value is not _ABSENT:
+        if (value := dig(record, path)) is not ABSENT:
             return None if isinstance(value, float) and np.isnan(value) else value
-    return _ABSENT
+    return ABSENT
 
 
 def _typed(cell: str | None) -> Any:

@@ -59,7 +59,3 @@ def split_completions(texts: Texts) -> pl.DataFrame:
     """Columns `text`, `reasoning` and `answer`."""
     parts = Completions(texts)
     return pl.DataFrame({"text": parts.text, "reasoning": parts.reasoning, "answer": parts.answer})
-
-
-def text_features(texts: Texts) -> pa.Table:
-    return Completions(texts).features()
