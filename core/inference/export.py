@@ -61,7 +61,11 @@ class Traced(torch.nn.Module):
         return results
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return tuple(self.named_results(inputs).values())
+        # A tensor can have only one name, so a module that passes on another's result gets a copy.
+        results: list[torch.Tensor] = []
+        for result in self.named_results(inputs).values():
+            results.append(result.clone() if any(result is other for other in results) else result)
+        return tuple(results)
 
 
 def random_model(settings: dict[str, Any]) -> transformers.PreTrainedModel:

@@ -36,6 +36,7 @@ class Recording:
 class Activations(Job):
     kind = "activations"
     step = "inference"
+    version = 2
     gpu = True
     shows: ClassVar[Mapping[str, str]] = {"activations": ACTIVATIONS}
 

@@ -40,6 +40,7 @@ class Export(Job):
 
     kind = "export"
     step = "score"
+    version = 2
 
     config: dict[str, Any]
 
