@@ -1,21 +1,26 @@
 """Scoring text with SmolLM2-135M, against transformers; and what a second checkpoint costs.
 
-The text is the first paragraphs of WikiText-2's validation set, with their headings. The transformers loop is the
-usual one: batches of 8 in file order, padded to the longest, in float32 under inference mode, with a log-softmax
-and a gather. The same loop over texts sorted by length stands beside it. All three start from text and end with
-per-token log-probabilities, which are checked against each other. Loading is in none of them.
+The text is WikiText-2's validation set, a line to a text. The transformers loop is the usual one: batches of 8 in file
+order, padded to the longest, in float32 under inference mode, with a log-softmax and a gather. The same loop over
+texts sorted by length stands beside it. All three start from text and end with per-token log-probabilities, which are
+checked against each other. They take turns, and each one's times are added up. Loading is in none of them.
+
+The ratio follows how much the loop pads, which varies through the file. So the sample is every 26th of the loop's
+batches, from the start that makes it pad most nearly as the whole file does. The file's opening, which pads less, is
+timed too. With `--whole`, the entire file is scored in place of both, 256 lines at a time, in about 45 minutes.
 
 "Ready" runs from a folder of safetensors to a model that can score, with an empty store: for SmolLM2-135M the export
 and its verification too, for SmolLM2-135M-Instruct only its own weights. Hashing the files is in both.
 """
 
+import sys
 import tempfile
 import time
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.harness import DATA, best_of, report
+from benchmarks.harness import DATA, report
 from posteval.core.config.inference import Running
 from posteval.core.errors import InputError
 from posteval.core.inference.files import path_or_hub
@@ -26,7 +31,10 @@ from posteval.core.store.sources import Digests
 
 CORPUS = DATA / "text" / "wikitext-2-valid.txt"
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
-TEXTS = 48
+BATCH = 8
+STRIDE = 26
+OPENING = 48
+TURN = 256
 
 
 def ready(store: Store, folder: str) -> tuple[float, LanguageModel]:
@@ -35,37 +43,68 @@ def ready(store: Store, folder: str) -> tuple[float, LanguageModel]:
     return time.perf_counter() - started, model
 
 
-def against_transformers(ours: LanguageModel, folder: str) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def in_batches(texts: list[str], size: int = BATCH) -> list[list[str]]:
+    return [texts[start : start + size] for start in range(0, len(texts), size)]
 
-    texts = [line.strip() for line in CORPUS.read_text(encoding="utf-8").splitlines() if line.strip()][:TEXTS]
+
+def transformers_loop(folder: str) -> Callable[[list[str]], float]:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>", padding_side="right")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    totals: dict[str, float] = {}
 
     @torch.inference_mode()
-    def loop(name: str, order: list[str]) -> None:
-        totals[name] = 0.0
-        for start in range(0, len(order), 8):
-            batch = tokenizer(order[start : start + 8], padding=True, return_tensors="pt")
-            logprobs = model(**batch, use_cache=False).logits[:, :-1].log_softmax(-1)
-            picked = logprobs.gather(-1, batch["input_ids"][:, 1:, None])[..., 0]
-            totals[name] += float((picked * batch["attention_mask"][:, 1:]).sum())
+    def total(texts: list[str]) -> float:
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        logprobs = model(**batch, use_cache=False).logits[:, :-1].log_softmax(-1)
+        picked = logprobs.gather(-1, batch["input_ids"][:, 1:, None])[..., 0]
+        return float((picked * batch["attention_mask"][:, 1:]).sum())
 
-    def score() -> None:
-        totals["posteval"] = float(np.concatenate(ours.logprobs(ours.encode(texts))).sum())
+    return lambda texts: sum(map(total, in_batches(texts)))
 
-    lengths = dict(zip(texts, map(len, ours.encode(texts)), strict=True))
-    tokens = sum(lengths[text] for text in texts)
-    speed = tokens / best_of(2, score)
-    plain = tokens / best_of(2, partial(loop, "plain", texts))
-    by_length = tokens / best_of(2, partial(loop, "sorted", sorted(texts, key=lengths.__getitem__)))
-    if np.ptp(list(totals.values())) / tokens > 1e-3:
-        raise RuntimeError(f"the three disagree: {totals}")
-    detail = f"{speed:,.0f} tokens/s against {{:,.0f}}"
-    report("language-model scoring, over a transformers loop", speed / plain, detail.format(plain), at_least=3)
-    report("language-model scoring, over that loop sorted by length", speed / by_length, detail.format(by_length))
+
+def against_transformers(ours: LanguageModel, folder: str, whole: bool) -> None:
+    lines = [line.strip() for line in CORPUS.read_text(encoding="utf-8").splitlines() if line.strip()]
+    length = dict(zip(lines, map(len, ours.encode(lines)), strict=True)).__getitem__
+    loop = transformers_loop(folder)
+    scorers: dict[str, Callable[[list[str]], float]] = {
+        "posteval": lambda texts: float(np.concatenate(ours.logprobs(ours.encode(texts))).sum()),
+        "plain": loop,
+        "sorted": lambda texts: loop(sorted(texts, key=length)),
+    }
+
+    def padding(turns: list[list[str]]) -> float:
+        lengths = [list(map(length, batch)) for texts in turns for batch in in_batches(texts)]
+        return sum(len(batch) * max(batch) for batch in lengths) / sum(map(sum, lengths)) - 1
+
+    def compare(what: str, turns: list[list[str]], at_least: float | None = None) -> None:
+        seconds = dict.fromkeys(scorers, 0.0)
+        for texts in turns:
+            totals = {}
+            for name, score in scorers.items():
+                started = time.perf_counter()
+                totals[name] = score(texts)
+                seconds[name] += time.perf_counter() - started
+            if np.ptp(list(totals.values())) / sum(map(length, texts)) > 1e-3:
+                raise RuntimeError(f"the three disagree: {totals}")
+        tokens = sum(length(text) for texts in turns for text in texts)
+        speed, plain, by_length = (tokens / spent for spent in seconds.values())
+        detail = f"{speed:,.0f} tokens/s against {plain:,.0f}; it pads by {padding(turns):.0%}"
+        report(f"{what}, over a transformers loop", speed / plain, detail, at_least=at_least)
+        report("  over that loop sorted by length", speed / by_length, f"against {by_length:,.0f}")
+
+    for score in scorers.values():
+        score(lines[:BATCH])
+    print(f"over the whole file, the loop pads by {padding([lines]):.0%}")
+    if whole:
+        compare("scoring the whole file", in_batches(lines, TURN), at_least=3)
+        return
+    samples = ([text for batch in in_batches(lines)[first::STRIDE] for text in batch] for first in range(STRIDE))
+    sample = min(samples, key=lambda texts: abs(padding([texts]) - padding([lines])))
+    compare("scoring a sample of the file", [sample] * 3, at_least=3)
+    compare(f"scoring its first {OPENING} lines", [lines[:OPENING]] * 2)
 
 
 def main() -> None:
@@ -81,7 +120,7 @@ def main() -> None:
     detail = f"{second:.1f} s, after {first:.1f} s"
     report("a second checkpoint ready, over the first one's time", second / first, detail, at_most=0.2)
     if CORPUS.exists():
-        against_transformers(model, instruct)
+        against_transformers(model, instruct, whole="--whole" in sys.argv)
     else:
         print("skipped: WikiText-2 is not beside the checkout")
 

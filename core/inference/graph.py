@@ -1,5 +1,6 @@
 """Reading and editing an ONNX graph. Weights in other files are never loaded, so their size doesn't matter."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ LOGITS = "logits"
 LOGPROBS = "logprobs"
 TARGETS = "posteval/targets"
 MODULES = "posteval.modules"
-"""In an export's metadata: the tensors that are named after a torch module."""
 INLINE_BYTES = 1024
 
 _REDUCING = ("posteval/logits", "posteval/log_softmax")
@@ -40,6 +40,11 @@ class Graph:
     @property
     def outputs(self) -> list[str]:
         return [value.name for value in self.proto.graph.output]
+
+    @property
+    def modules(self) -> list[str] | None:
+        """For an export of Hugging Face weights, the tensors that are named after a torch module."""
+        return next((json.loads(entry.value) for entry in self.proto.metadata_props if entry.key == MODULES), None)
 
     def tensors(self) -> dict[str, str]:
         """In graph order, each tensor that depends on the inputs' values, with the operator that makes it."""

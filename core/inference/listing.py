@@ -1,13 +1,12 @@
 """A model's tensors, for a person who is choosing probes."""
 
-import json
 from contextlib import suppress
 
 import onnx
 from onnx import helper
 
 from posteval.core.config.inference import Running
-from posteval.core.inference.graph import MODULES, Graph, declared_shape, parse, select
+from posteval.core.inference.graph import Graph, declared_shape, parse, select
 from posteval.core.inference.weights import GRAPH
 from posteval.core.plan.models import model_at
 from posteval.core.store import Store
@@ -24,7 +23,7 @@ def list_tensors(location: str, pattern: str | None, every: bool) -> list[tuple[
     )
     graph = Graph(parse(path, model.graph.url), location)
     operators = graph.tensors()
-    modules = next((set(json.loads(e.value)) for e in graph.proto.metadata_props if e.key == MODULES), None)
+    modules = set(graph.modules or ())
     roles = {value.name: "input" for value in graph.inputs}
     roles |= {
         name: "probe" for name in operators if name not in graph.outputs and (every or name in (modules or [name]))

@@ -14,6 +14,7 @@ from onnx import helper
 from posteval.core.config.inference import Running
 from posteval.core.errors import InputError, PostevalError
 from posteval.core.inference.graph import Graph, Shape, declared_shape
+from posteval.core.inference.rewrites import rewrite_for_cpu
 from posteval.core.threads import in_threads
 
 Array = NDArray[Any]
@@ -61,6 +62,8 @@ class Session:
         self.tolerance = 1e-2 if graph.has_float16() else 1e-4
         """How much of a tensor's range is round-off."""
         providers, threads = _providers(running.device), running.threads or _cores()
+        if graph.modules is not None and providers == [CPU]:  # an export
+            rewrite_for_cpu(graph)
         self._lanes = min(2, threads)
         # Each lane's own thread works too, beside the pool that they share.
         options = _options(graph, threads - self._lanes + 1)
@@ -121,6 +124,8 @@ def _options(graph: Graph, threads: int) -> ort.SessionOptions:
     options.intra_op_num_threads = threads
     # Idle threads would otherwise spin on the cores that writing, and the jobs beside this one, need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A plan of memory is made for each shape of input, and batches of text seldom repeat one.
+    options.enable_mem_pattern = graph.modules is None
     # Or a large bfloat16 embedding would be cast anew for every batch.
     options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(1 << 40))
     if graph.folder:

@@ -213,7 +213,7 @@ class TextRunner:
 
     def _run_explained(self, windows: Sequence[Window]) -> Tensors:
         try:
-            return self._run(windows)
+            return self.rows.run(self._feed(windows, self.session.outputs == [LOGPROBS] and not self._width))
         except RunError as error:
             highest = max(window.ids.max() for window in windows)
             raise RunError(
@@ -234,8 +234,11 @@ class TextRunner:
         choices = np.setdiff1d(np.arange(min(self.tokenizer.size, 2000)), [self._pad])
         return Window(0, np.random.default_rng(seed).choice(choices, length), None, slice(0, length))
 
-    def _feed(self, windows: Sequence[Window]) -> Tensors:
-        """Padded on the right, which leaves every real token at its own position."""
+    def _feed(self, windows: Sequence[Window], only_predicting: bool = False) -> Tensors:
+        """Padded on the right, which leaves every real token at its own position.
+
+        The last position predicts nothing, so it is left out when predictions are all that is wanted.
+        """
         shape = len(windows), self._width or max(len(window.ids) for window in windows)
         ids, mask, segments = np.full(shape, self._pad), np.zeros(shape, bool), np.zeros(shape, np.int64)
         for place, window in enumerate(windows):
@@ -249,10 +252,10 @@ class TextRunner:
             "position_ids": np.broadcast_to(np.arange(shape[1]), shape),
             TARGETS: np.roll(ids, -1, axis=1)[..., np.newaxis],
         }
-        feed = {}
+        feed, read = {}, max(1, shape[1] - only_predicting)
         for spec in self.session.inputs:
             if spec.name in known:
-                feed[spec.name] = np.ascontiguousarray(known[spec.name], spec.dtype)
+                feed[spec.name] = np.ascontiguousarray(known[spec.name][:, :read], spec.dtype)
             elif spec.name.startswith("past") and spec.shape:  # a decoder's cache, here of no tokens
                 feed[spec.name] = np.zeros((shape[0], *(size or 0 for size in spec.shape[1:])), spec.dtype)
             elif spec.name != "use_cache_branch":

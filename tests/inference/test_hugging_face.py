@@ -11,7 +11,9 @@ from helpers import build, hub_model, public_data, write_jsonl
 from posteval.core.config.inference import RewardOptions, Running
 from posteval.core.errors import IncompleteError, InputError
 from posteval.core.inference.reward import RewardModel
+from posteval.core.inference.rewrites import rewrite_for_cpu
 from posteval.core.inference.tokenizer import Tokenizer
+from posteval.core.inference.weights import load_graph
 from posteval.core.plan.inference import Activations, Recording
 from posteval.core.plan.models import LATE_DEFAULTS, model_at
 from posteval.core.store.sources import Digests
@@ -98,18 +100,38 @@ def test_a_setting_left_out_of_an_export_is_at_transformers_default(model_type):
 
 def test_probes_are_named_after_torch_modules(tmp_path, step, save_llama, open_model, ids_of):
     model, seen = save_llama(step), {}
-    for name in ("model.layers.0.mlp", "model.layers.0", "model.norm"):
+    for name in ("model.layers.0.mlp.down_proj", "model.layers.0.mlp", "model.layers.0", "model.norm"):
         model.get_submodule(name).register_forward_hook(lambda _, __, out, name=name: seen.update({name: out}))
     with torch.no_grad():
         model(torch.tensor([ids_of("hello there")]))
     (tmp_path / "texts.txt").write_text("hello there\nhello the rest")
-    probes = ("model.norm", "model.layers.?", "model.embed_tokens", "*.mlp")
+    probes = ("model.norm", "model.layers.?", "model.embed_tokens", "*.mlp", "*.down_proj")
     job = Activations(planned(step), Digests({}).file(str(tmp_path / "texts.txt")), {}, Recording(probes=probes))
     artifact = open_model.store.make(job)
     assert list(artifact.facts["datasets"].values()) == ["model.embed_tokens", *seen, "logprobs"]
     with h5py.File(artifact.path("activations.h5")) as file:
         for name, states in seen.items():
             np.testing.assert_allclose(file[f"probes/{name}"][0], states[0].mean(0), atol=1e-4)
+
+
+def test_a_model_without_a_head_gives_its_hidden_states(tmp_path, step, save_llama, open_model, ids_of):
+    model = save_llama(step, head="Model")
+    (tmp_path / "texts.txt").write_text("hello there")
+    job = Activations(planned(step), Digests({}).file(str(tmp_path / "texts.txt")), {}, Recording(probes=("norm",)))
+    with torch.no_grad(), h5py.File(open_model.store.make(job).path("activations.h5")) as file:
+        expected = model(torch.tensor([ids_of("hello there")])).last_hidden_state.mean(1)
+        for dataset in ("outputs/last_hidden_state", "probes/norm"):
+            np.testing.assert_allclose(file[dataset], expected, atol=1e-4)
+
+
+def test_every_rewrite_recognises_what_transformers_exports(step, save_llama, open_model):
+    save_llama(step)
+    graph = load_graph(open_model.store, planned(step))
+    graph.reduce_logits()
+    rewrite_for_cpu(graph)
+    operators = {node.op_type for node in graph.proto.graph.node}
+    assert operators >= {"BlockedAttention", "RotaryEmbedding", "Split"}
+    assert operators.isdisjoint({"Softmax", "Neg", "Reciprocal"})
 
 
 NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"

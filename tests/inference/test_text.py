@@ -42,7 +42,7 @@ def test_texts_of_3_and_8_tokens_in_one_batch_score_no_pad(step, save_language_m
     for sequence, got in zip(sequences, opened.logprobs(sequences), strict=True):
         close(got, model.logprobs(sequence))
     # One batch, and nothing as wide as the vocabulary left the graph.
-    assert [[tensor.shape for tensor in results.values()] for results in shapes] == [[(2, 8, 1)]]
+    assert [[tensor.shape for tensor in results.values()] for results in shapes] == [[(2, 7, 1)]]
 
 
 def test_another_exporters_decoder_gets_positions_and_an_empty_cache(step, save_language_model, open_model):
