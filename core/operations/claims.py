@@ -39,7 +39,7 @@ def claim(plan: Plan, configuration: str) -> None:
     """Replace what this configuration file called for before, unless part of it could not be planned."""
     name, ids = f"{CLAIMS}/{fingerprint(configuration)}.json", planned_ids(plan)
     before = set((plan.store.read_json(name) or {}).get("artifacts", ()))
-    if plan.problems:
+    if any(slots.problems for slots in plan.all_slots()):
         ids |= before
     if ids != before:
         plan.store.write_json(name, {"configuration": configuration, "artifacts": sorted(ids)})

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +83,21 @@ def test_another_configuration_of_the_store_keeps_its_results(run):
     run.sweep()
     assert collect(run.config) == []
     assert nothing_to_redo(other)
+
+
+def test_a_checkpoint_that_cannot_be_planned_costs_its_configuration_no_results(run):
+    run.save(0, 10)
+    other = run.folder / "what-if.toml"
+    sound = Path(run.configure(run.COVARIANCE + LENGTH.format(0.5))).read_text()
+    other.write_text(sound)
+    run.sweep(str(other))
+    other.write_text(sound.replace("endpoints.npy", "typo.npy"))
+    run.sweep(str(other))
+    run.configure(run.COVARIANCE)
+    run.sweep()
+    collect(run.config)
+    other.write_text(sound)
+    assert nothing_to_redo(str(other))
 
 
 def test_another_run_with_the_same_names_keeps_its_deleted_checkpoints(run, other_run):
