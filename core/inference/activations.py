@@ -14,16 +14,8 @@ from posteval.core.arrays import Ints
 from posteval.core.errors import InputError
 from posteval.core.inference.graph import LOGPROBS, Graph
 from posteval.core.inference.hdf5 import Contents, Dataset, Writer, require_room
-from posteval.core.inference.inputs import (
-    ID_COLUMNS,
-    TEXT_SUFFIXES,
-    Feeder,
-    Item,
-    is_conversation,
-    open_arrays,
-    read_ids,
-    read_items,
-)
+from posteval.core.inference.index import row_ids
+from posteval.core.inference.inputs import TEXT_SUFFIXES, Feeder, Item, is_conversation, open_arrays, read_items
 from posteval.core.inference.naming import datasets_for
 from posteval.core.inference.pooling import pooled
 from posteval.core.inference.rows import RowRunner, require_same_shape, row_count, take
@@ -67,12 +59,12 @@ def write_activations(
         else:
             work = _on_texts(graph, model, rows, columns, recording)
         contents = work.contents
+        ids = row_ids(rows, columns, contents.rows)
+        out.write_table(INDEX, pa.table({"row": np.arange(contents.rows), **ids, **work.index}))
         require_room(contents, out.folder, bool(recording.compression), recording.max_gb)
         writer = Writer(out.path(ACTIVATIONS), contents, out.parts)
         resumed = writer.done
         writer.write(_storable(work.blocks(resumed), contents, resumed, graph.url), recording.compression)
-    ids = read_ids(rows) if isinstance(rows, Source) else _rollout_ids(rows)
-    out.write_table(INDEX, pa.table({"row": np.arange(contents.rows), **ids, **work.index}))
     out.device = work.session.device
     out.notes += work.notes
     out.facts.update(
@@ -194,11 +186,6 @@ def plain_text(value: Any) -> str:
     if is_conversation(value):
         return "\n".join(plain_text(turn.get("content")) for turn in value)
     return value if isinstance(value, str) else "" if value is None else to_json(value).decode()
-
-
-def _rollout_ids(artifact: Artifact) -> dict[str, Any]:
-    table = artifact.table(rollouts.ROLLOUTS, ID_COLUMNS)
-    return {name: table[name] for name in ID_COLUMNS}
 
 
 def _encoded(items: Iterator[Item], tokenizer: Tokenizer, least: int) -> Iterator[Array]:

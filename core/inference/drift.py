@@ -17,6 +17,7 @@ from math import prod, sqrt
 import h5py
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.special import log_softmax
 
 from posteval.core.arrays import Floats, Groups, Ints
@@ -110,8 +111,11 @@ def policy_shift(before: h5py.Dataset, after: h5py.Dataset) -> tuple[Floats, Flo
 
 def _write_policy_measures(current: Artifact, divergences: Floats, agreements: Floats, out: Draft) -> None:
     index = current.table(INDEX)
-    units = index["sample_id"] if "sample_id" in index.column_names else index["row"]
-    groups = Groups.of(units.cast(pa.large_string()).fill_null(""))
+    units = index["row"].cast(pa.large_string())
+    if "sample_id" in index.column_names:  # a row without one is a prompt of its own
+        rows = pa.array([f"row {row}" for row in range(len(index))], pa.large_string())
+        units = pc.coalesce(index["sample_id"].cast(pa.large_string()), rows)
+    groups = Groups.of(units)
     measures = {"drift/policy_kl": groups.mean(divergences), "drift/top1_agreement": groups.mean(agreements)}
     out.write_measures("policy", groups.names, measures)
 

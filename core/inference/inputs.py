@@ -19,13 +19,14 @@ from numpy.lib import format as npy
 from posteval.core.errors import InputError, suggest
 from posteval.core.inference.session import Array, Input, Tensors
 from posteval.core.inference.tokenizer import Text
-from posteval.core.records import READERS, format_suffix, open_bytes, read_records
+from posteval.core.records import READERS, Batch, format_suffix, open_bytes, read_records
 from posteval.core.store import Source
 
 Item = Text | Array
 """Text, messages or token ids."""
 
 TEXT_SUFFIXES = (".txt", ".text", *READERS)
+TEXT_FIELDS = ("text", "messages", "input_ids")
 ID_COLUMNS = ("sample_id", "rollout")
 
 
@@ -198,14 +199,6 @@ def _tensor(column: pa.Array, where: str, first: int) -> Array:
 OPENERS = {".npy": _open_npy, ".npz": _open_npz, ".h5": _open_hdf5, ".hdf5": _open_hdf5, ".parquet": _open_parquet}
 
 
-def read_ids(source: Source) -> dict[str, Any]:
-    """The columns of a Parquet file that join its rows to rollouts."""
-    if format_suffix(source.name) != ".parquet":
-        return {}
-    names = [name for name in ID_COLUMNS if name in pq.read_schema(source.local()).names]
-    return dict(zip(names, pq.read_table(source.local(), columns=names).columns, strict=True))
-
-
 def read_items(source: Source, columns: Mapping[str, str]) -> Iterator[Item]:
     """A text file's non-blank lines, a field of each record, or the rows of an array of token ids."""
     suffix = format_suffix(source.name)
@@ -223,9 +216,13 @@ def read_items(source: Source, columns: Mapping[str, str]) -> Iterator[Item]:
                 yield from (ids[mask != 0] for ids, mask in zip(feed["input_ids"], masks, strict=True))
 
 
+def text_records(source: Source, columns: Mapping[str, str]) -> Iterator[Batch]:
+    return read_records(source, expect=[*(columns.values() or TEXT_FIELDS), *ID_COLUMNS])
+
+
 def _record_items(source: Source, columns: Mapping[str, str]) -> Iterator[Item]:
-    fields = list(columns.values()) or ["text", "messages", "input_ids"]
-    for batch in read_records(source, expect=fields):
+    fields = list(columns.values() or TEXT_FIELDS)
+    for batch in text_records(source, columns):
         for index, record in enumerate(batch.records):
             field = next((name for name in fields if record.get(name) is not None), "")
             value = record.get(field) if field else None

@@ -86,14 +86,14 @@ def read_join(source: Source, on: str) -> dict[str, Record]:
         for index, (key, record) in enumerate(zip(keys, batch.records, strict=True)):
             if key is ABSENT or key is None:
                 raise InputError(f"{batch.where(index)} has no {on!r} to join on. {suggest(on, record)}")
-            if joined.setdefault(_as_id(key), record) != record:
+            if joined.setdefault(as_id(key), record) != record:
                 raise InputError(f"{batch.where(index)}: {on} {key!r} came before, with other values. Keep one.")
     return joined
 
 
 def _join(batch: Batch, on: str, joined: dict[str, Record]) -> Batch:
     keys = pick(batch.records, on)
-    others = [None if key is ABSENT else joined.get(_as_id(key)) for key in keys]
+    others = [None if key is ABSENT else joined.get(as_id(key)) for key in keys]
     problems = {
         index: f"no {on!r} to join on." if key is ABSENT else f"{on} {key!r} is not in the file that `join` names."
         for index, (key, other) in enumerate(zip(keys, others, strict=True))
@@ -202,7 +202,7 @@ def _written(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
 
 
-def _as_id(value: Any) -> Any:
+def as_id(value: Any) -> Any:
     """7, 7.0 and "7" are one id: a column with a gap turns to floats in pandas."""
     if value is ABSENT or value is None or value != value or value == "":
         return ABSENT
@@ -227,7 +227,7 @@ def _as_flag(value: Any) -> Any:
 
 # Per column: the types that need no look, how to convert the rest (to ABSENT where it can't be), and what is needed.
 _CONVERSIONS: dict[str, tuple[set[type], Any, str]] = {
-    "sample_id": ({str}, _as_id, "an id"),
+    "sample_id": ({str}, as_id, "an id"),
     "prompt": ({str, list}, lambda value: value, "a prompt"),
     "completion": ({str}, _as_completion, "one completion; for a list of them, end the path with []"),
     "ground_truth": ({str, list, int, type(None)}, lambda v: None if v != v else v, "a ground truth, or null"),

@@ -150,14 +150,45 @@ def test_a_scalar_input_goes_with_every_batch(tmp_path, step, save_onnx, infer):
     close(infer('inputs = "a.npz"\nbatch_size = 5').tensors["outputs/y"], X / 4)
 
 
-def test_a_parquet_file_keeps_its_ids_in_the_index(tmp_path, step, save_mlp, infer):
+@pytest.mark.parametrize("name", ["a.parquet", "a.npz", "a.h5"])
+def test_arrays_keep_their_ids_in_the_index(tmp_path, step, save_mlp, infer, name):
     mlp = save_mlp(step / "model.onnx")
-    ids = [f"q{row}" for row in range(23)]
-    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(X)
-    pq.write_table(pa.table({"sample_id": ids, "features": tensors}), tmp_path / "a.parquet")
-    got = infer('inputs = "a.parquet"')
+    ids = {"sample_id": [f"é{row // 2}" for row in range(23)], "rollout": [row % 2 for row in range(23)]}
+    pq.write_table(pa.table(ids | {"features": pa.FixedShapeTensorArray.from_numpy_ndarray(X)}), tmp_path / "a.parquet")
+    np.savez(tmp_path / "a.npz", features=X, **ids)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(ids | {"features": X})
+    got = infer(f'inputs = "{name}"')
     close(got.tensors["outputs/y"], mlp(X).y)
-    assert got.artifact.table("index.parquet").to_pydict() == {"row": list(range(23)), "sample_id": ids}
+    assert got.artifact.table("index.parquet").to_pydict() == {"row": list(range(23)), **ids}
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ({"sample_id": np.arange(22)}, "has 23 rows, but 22 of `sample_id`"),
+        ({"rollout": np.arange(23) / 2}, r"a\.npz, row 2: `rollout` is '0\.5'"),
+    ],
+)
+def test_ids_that_cannot_be_joined_are_refused(tmp_path, step, save_mlp, infer, ids, message):
+    save_mlp(step / "model.onnx")
+    np.savez(tmp_path / "a.npz", x=X, **ids)
+    with pytest.raises(InputError, match=message):
+        infer('inputs = "a.npz"')
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "ab", "sample_id": 7.0, "rollout": 1}\n\n{"text": "cd"}\n'),
+        ("a.csv", "Prompts\nSample ID;Rollout;Text\n7;1;ab\n;;\n;;cd\n"),
+    ],
+)
+def test_records_keep_their_ids_typed_as_in_the_scores(tmp_path, step, save_language_model, infer, name, content):
+    save_language_model(step)
+    (tmp_path / name).write_text(content)
+    index = infer(f'inputs = "{name}"').artifact.table("index.parquet", ["sample_id", "rollout"])
+    assert index.to_pydict() == {"sample_id": ["7", None], "rollout": [1, None]}
 
 
 def test_external_weights_are_read_through_links_and_are_part_of_the_key(tmp_path, step, save_mlp, infer):

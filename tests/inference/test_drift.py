@@ -82,6 +82,15 @@ def test_the_user_sees_which_layer_moved_and_when(tmp_path, save_onnx, infer):
         infer(settings + 'policy_head = "move"')
 
 
+def test_policy_drift_weighs_prompts_alike_and_a_row_without_an_id_as_one(tmp_path, save_mlp, infer):
+    x = np.random.default_rng(0).normal(size=(5, 4)).astype("f4")
+    np.savez(tmp_path / "x.npz", x=x, sample_id=["a", "a", "a", "", ""])
+    before, after = (softmax(save_mlp(tmp_path / f"run/step-{n}/model.onnx", n)(x).y, axis=1) for n in (0, 1))
+    changed = History.of(infer('inputs = "x.npz"\npolicy_head = "y"').plan).checkpoints[1]
+    kl = entropy(after, before, axis=1)
+    assert changed.estimates["drift/policy_kl"].value == pytest.approx((kl[:3].mean() + kl[3:].sum()) / 3, rel=1e-4)
+
+
 def test_with_completions_every_checkpoint_reads_the_baselines(tmp_path, save_language_model, ids_of, infer):
     models, written = [], (["abc", "hello", "go on", "zz"], ["other", "words"])
     for number, texts in enumerate(written):
