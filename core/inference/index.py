@@ -53,7 +53,8 @@ def _typed(name: str, value: Any, url: str, row: int) -> str | int | None:
         return None
     if name == "sample_id":
         return text
-    number = cell_value(text)
+    if (number := cell_value(text)) is None:
+        return None
     if type(number) not in (int, float) or not 0 <= number < 1 << 53 or number % 1:
         raise InputError(
             f"{url}, row {row}: `rollout` is {text!r:.40}, but it counts a sample's rollouts from 0. "

@@ -181,7 +181,7 @@ def test_ids_that_cannot_be_joined_are_refused(tmp_path, step, save_mlp, infer, 
     ("name", "content"),
     [
         ("a.jsonl", '{"text": "ab", "sample_id": 7.0, "rollout": 1}\n\n{"text": "cd"}\n'),
-        ("a.csv", "Prompts\nSample ID;Rollout;Text\n7;1;ab\n;;\n;;cd\n"),
+        ("a.csv", "Prompts\nSample ID;Rollout;Text\n7;1;ab\n;;\n;NaN;cd\n"),
     ],
 )
 def test_records_keep_their_ids_typed_as_in_the_scores(tmp_path, step, save_language_model, infer, name, content):
