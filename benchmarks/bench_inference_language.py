@@ -5,15 +5,14 @@ order, padded to the longest, in float32 under inference mode, with a log-softma
 texts sorted by length stands beside it. All three start from text and end with per-token log-probabilities, which are
 checked against each other. They take turns, and each one's times are added up. Loading is in none of them.
 
-The ratio follows how much the loop pads, which varies through the file. So the sample is every 26th of the loop's
-batches, from the start that makes it pad most nearly as the whole file does. The file's opening, which pads less, is
-timed too. With `--whole`, the entire file is scored in place of both, 256 lines at a time, in about 45 minutes.
+The ratio follows how much the loop pads, which varies through the file, and the whole file takes the three of them 50
+minutes. So a sample is every 26th of the loop's batches, and the three samples that pad most nearly as the whole file
+does are scored once each. The file's opening, which pads less, is timed too.
 
 "Ready" runs from a folder of safetensors to a model that can score, with an empty store: for SmolLM2-135M the export
 and its verification too, for SmolLM2-135M-Instruct only its own weights. Hashing the files is in both.
 """
 
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -33,8 +32,8 @@ CORPUS = DATA / "text" / "wikitext-2-valid.txt"
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BATCH = 8
 STRIDE = 26
+SAMPLES = 3
 OPENING = 48
-TURN = 256
 
 
 def ready(store: Store, folder: str) -> tuple[float, LanguageModel]:
@@ -43,16 +42,17 @@ def ready(store: Store, folder: str) -> tuple[float, LanguageModel]:
     return time.perf_counter() - started, model
 
 
-def in_batches(texts: list[str], size: int = BATCH) -> list[list[str]]:
-    return [texts[start : start + size] for start in range(0, len(texts), size)]
+def in_batches(texts: list[str]) -> list[list[str]]:
+    return [texts[start : start + BATCH] for start in range(0, len(texts), BATCH)]
 
 
 def transformers_loop(folder: str) -> Callable[[list[str]], float]:
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
     logging.disable_progress_bar()
-    tokenizer = AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>", padding_side="right")
+    # AutoTokenizer drops the file's rule for digits, and so splits ½ and ² differently.
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", pad_token="<|endoftext|>")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
     @torch.inference_mode()
@@ -65,7 +65,7 @@ def transformers_loop(folder: str) -> Callable[[list[str]], float]:
     return lambda texts: sum(map(total, in_batches(texts)))
 
 
-def against_transformers(ours: LanguageModel, folder: str, whole: bool) -> None:
+def against_transformers(ours: LanguageModel, folder: str) -> None:
     lines = [line.strip() for line in CORPUS.read_text(encoding="utf-8").splitlines() if line.strip()]
     length = dict(zip(lines, map(len, ours.encode(lines)), strict=True)).__getitem__
     loop = transformers_loop(folder)
@@ -98,12 +98,9 @@ def against_transformers(ours: LanguageModel, folder: str, whole: bool) -> None:
     for score in scorers.values():
         score(lines[:BATCH])
     print(f"over the whole file, the loop pads by {padding([lines]):.0%}")
-    if whole:
-        compare("scoring the whole file", in_batches(lines, TURN), at_least=3)
-        return
     samples = ([text for batch in in_batches(lines)[first::STRIDE] for text in batch] for first in range(STRIDE))
-    sample = min(samples, key=lambda texts: abs(padding([texts]) - padding([lines])))
-    compare("scoring a sample of the file", [sample] * 3, at_least=3)
+    typical = sorted(samples, key=lambda texts: abs(padding([texts]) - padding([lines])))[:SAMPLES]
+    compare("scoring samples of the file", typical, at_least=3)
     compare(f"scoring its first {OPENING} lines", [lines[:OPENING]] * 2)
 
 
@@ -120,7 +117,7 @@ def main() -> None:
     detail = f"{second:.1f} s, after {first:.1f} s"
     report("a second checkpoint ready, over the first one's time", second / first, detail, at_most=0.2)
     if CORPUS.exists():
-        against_transformers(model, instruct, whole="--whole" in sys.argv)
+        against_transformers(model, instruct)
     else:
         print("skipped: WikiText-2 is not beside the checkout")
 
