@@ -16,7 +16,7 @@ from posteval.core.report.publish import publish
 LAST = "<b>last&amp;<i>-40"
 REWARD = "<u>right</u>"
 LEVEL = '<a href="#data">hard</a>'
-TENSOR = "<sup>hidden</sup>"
+TENSOR = "<b>h</b>.layer.29.self_attn.o_proj"
 COMPLETION = '</script><!--<script>window.ran = 1</script><img src="x.png" onerror="window.ran = 1"><answer>7</answer>'
 
 

@@ -136,7 +136,8 @@ def test_names_stay_text_in_the_page_and_its_charts(page, everything):
     by_level = drawn(page.locator("figure", has_text="by level").locator(".plot"))
     assert sorted(by_level.locator(".legendtext").all_text_contents()) == [everything.level, "easy"]
     drift = drawn(page.locator("#drift .plot").first)
-    assert any(everything.tensor in label for label in drift.locator(".ytick").all_text_contents())
+    # Shortened, but with its layer's number.
+    assert "<b>h</b>.layer…29…elf_attn.o_proj" in drift.locator(".ytick").all_text_contents()
     assert page.locator("img, u, s, i, em, sup, marquee, blink, svg a").count() == 0
     assert page.locator("h1").count() == 1
 

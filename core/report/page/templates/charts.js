@@ -12,8 +12,12 @@
   const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   // Plotly reads a few tags in any label, links among them.
   const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-  const short = (text, most) =>
-    plain(text.length > most ? `${text.slice(0, most / 2 - 1)}…${text.slice(-most / 2)}` : text);
+  // A number tells layers and steps apart, so none is cut through, and the first of the middle stays.
+  function short(text, most) {
+    const cut = new RegExp(`^(.{${most / 2 - 1}}\\d{0,6})(.+?)(\\d{0,6}.{${most / 2}})$`, "su");
+    const [, head, middle, tail] = (text.length > most && cut.exec(text)) || [];
+    return plain(head ? [head, ...(middle.match(/\b\d{1,6}\b/) ?? []), tail].join("…") : text);
+  }
   const xOf = (place) => (DATA.steps ? DATA.steps[place] : place);
   const known = (value) => value !== null && value !== undefined;
 
