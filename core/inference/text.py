@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -106,6 +107,7 @@ class TextRunner:
         if model.context and declared and model.context > declared:
             raise InputError(f"context = {model.context}, but {graph.url} takes at most {declared} tokens. Lower it.")
         self.context = model.context or self._width or min(declared or LONGEST_WINDOW, LONGEST_WINDOW)
+        self._length_matters = _rescales_positions(model, self.context)
         # Trial lengths differ from each other, and from the small sizes that other axes tend to have.
         self._long = min(11, self.context)
         self._short = min(7, self._long - 1)
@@ -142,7 +144,7 @@ class TextRunner:
     @cached_property
     def _can_pad(self) -> bool:
         """Whether padding leaves a text's results alone. If not, only texts of one length share a batch."""
-        if self._width or self.rows.size == 1:
+        if self._width or self._length_matters or self.rows.size == 1:
             return bool(self._width)
         short = self._trial(self._short)
         alone, padded = self._run([short]), self._run([short, self._trial(self._long)])
@@ -212,8 +214,9 @@ class TextRunner:
         return self.rows.run(self._feed(windows))
 
     def _run_explained(self, windows: Sequence[Window]) -> Tensors:
+        only_predicting = self.session.outputs == [LOGPROBS] and not (self._width or self._length_matters)
         try:
-            return self.rows.run(self._feed(windows, self.session.outputs == [LOGPROBS] and not self._width))
+            return self.rows.run(self._feed(windows, only_predicting))
         except RunError as error:
             highest = max(window.ids.max() for window in windows)
             raise RunError(
@@ -263,9 +266,20 @@ class TextRunner:
         return feed
 
 
-def _declared_context(model: Model, tokenizer: Tokenizer) -> int | None:
+def _text_config(model: Model) -> dict[str, Any]:
     config = model.settings("config.json")
-    config = config.get("text_config", config)
+    return config.get("text_config", config)
+
+
+def _rescales_positions(model: Model, context: int) -> bool:
+    """LongRoPE encodes every position anew in a pass beyond a certain length, which no short trial shows."""
+    config = _text_config(model)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return "long_factor" in rope and context > (rope | config).get("original_max_position_embeddings", 0)
+
+
+def _declared_context(model: Model, tokenizer: Tokenizer) -> int | None:
+    config = _text_config(model)
     if size := next((config[name] for name in CONTEXT_SETTINGS if isinstance(config.get(name), int)), None):
         return size - 2 * (config.get("model_type") in OFFSET_POSITIONS)
     size = tokenizer.settings.get("model_max_length")

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template, from its own files and without transformers."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -66,8 +67,11 @@ class Tokenizer:
 
     @property
     def pad_id(self) -> int:
-        declared = self._model.settings("config.json").get("pad_token_id")
-        return declared if isinstance(declared, int) and declared >= 0 else (self._ids_of("pad_token") or [0])[0]
+        """The model's own, or else the tokenizer's, unless that was added without a row in the model."""
+        config = self._model.settings("config.json")
+        rows = range(config.get("vocab_size") or sys.maxsize)
+        choices = [config.get("pad_token_id"), *self._ids_of("pad_token")]
+        return next((token for token in choices if isinstance(token, int) and token in rows), 0)
 
     @cached_property
     def digest(self) -> str:

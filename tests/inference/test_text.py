@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,6 +44,17 @@ def test_texts_of_3_and_8_tokens_in_one_batch_score_no_pad(step, save_language_m
         close(got, model.logprobs(sequence))
     # One batch, and nothing as wide as the vocabulary left the graph.
     assert [[tensor.shape for tensor in results.values()] for results in shapes] == [[(2, 7, 1)]]
+
+
+def test_a_pad_token_that_the_model_has_no_row_for_is_not_used(step, save_language_model, open_model):
+    model, sequences = save_language_model(step, pad_token="[PAD]"), [[5, 6, 7], [4, 9, 11, 12]]
+    tokenizer = tokenizers.Tokenizer.from_file(str(step / "tokenizer.json"))
+    config = {"max_position_embeddings": 16, "vocab_size": tokenizer.get_vocab_size()}
+    (step / "config.json").write_text(json.dumps(config))
+    tokenizer.add_special_tokens(["[PAD]"])
+    tokenizer.save(str(step / "tokenizer.json"))
+    for sequence, got in zip(sequences, open_model(step).logprobs(sequences), strict=True):
+        close(got, model.logprobs(sequence))
 
 
 def test_another_exporters_decoder_gets_positions_and_an_empty_cache(step, save_language_model, open_model):
