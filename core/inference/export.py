@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 from collections import Counter
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ TOLERANCE = 1e-4
 TRACED_SHAPE = (2, 13)
 # Other than the traced one, since tracing can freeze an axis. An axis of 1 is a case of its own.
 VERIFIED_SHAPES = ((1, 1), (1, 5), (3, 29))
+VERIFIED_LENGTH = 272
+"""Beyond the chunks of up to 256 tokens that recurrent layers loop over: tracing freezes their number."""
 
 
 class Traced(torch.nn.Module):
@@ -41,9 +44,9 @@ class Traced(torch.nn.Module):
         self.net = model
 
     def named_results(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        seen: list[tuple[str, Any]] = []
+        seen: list[tuple[str, torch.Tensor | None]] = []
         hooks = [
-            module.register_forward_hook(lambda _, __, result, name=name: seen.append((name, result)))
+            module.register_forward_hook(lambda _, __, result, name=name: seen.append((name, _hidden_states(result))))
             for name, module in self.net.named_modules()
             if name and not isinstance(module, torch.nn.Dropout) and module is not self.net.get_output_embeddings()
         ]
@@ -54,18 +57,19 @@ class Traced(torch.nn.Module):
                 hook.remove()
         results = {name: output[name] for name in HEADS if name in output}
         calls = Counter(name for name, _ in seen)
-        for name, result in seen:
-            state = result[0] if isinstance(result, tuple) and result else result
-            if calls[name] == 1 and isinstance(state, torch.Tensor) and state.ndim == 3 and state.is_floating_point():
+        for name, state in seen:
+            if calls[name] == 1 and state is not None:
                 results.setdefault(name, state)
         return results
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        # A tensor can have only one name, so a module that passes on another's result gets a copy.
-        results: list[torch.Tensor] = []
-        for result in self.named_results(inputs).values():
-            results.append(result.clone() if any(result is other for other in results) else result)
-        return tuple(results)
+        return tuple(self.named_results(inputs).values())
+
+
+def _hidden_states(result: Any) -> torch.Tensor | None:
+    """A copy: a tensor can have only one name, and the model may go on to change this one in place."""
+    state = result[0] if isinstance(result, tuple) and result else result
+    return state.clone() if isinstance(state, torch.Tensor) and state.ndim == 3 and state.is_floating_point() else None
 
 
 def random_model(settings: dict[str, Any]) -> transformers.PreTrainedModel:
@@ -78,10 +82,17 @@ def random_model(settings: dict[str, Any]) -> transformers.PreTrainedModel:
     if config.is_encoder_decoder:
         raise InputError("it is an encoder-decoder")
     config.use_cache = config.get_text_config().use_cache = False
+    # A language model's own pad id is no part of its architecture, and its class's default can be out of range.
+    if (getattr(config, "pad_token_id", None) or 0) >= settings.get("vocab_size", inf):
+        config.pad_token_id = settings.get("pad_token_id", 0)
     torch.manual_seed(0)
     model = getattr(transformers, name)._from_config(config, attn_implementation="eager", dtype=torch.float32)
     if name.endswith("ForSequenceClassification") and getattr(config, "pad_token_id", None) is None:
         model.config.pad_token_id = -1  # without one, a decoder's classifier refuses batches
+    for module in model.modules():
+        # It changes only beyond max_position_embeddings, which no window passes, by a branch that can't be traced.
+        if getattr(module, "rope_type", None) == "dynamic":
+            module.rope_type = "default"
     for parameter in model.eval().requires_grad_(False).parameters():
         if parameter.ndim == 1:  # norms and biases start all alike, which would hide a mix-up
             parameter += 0.1 * torch.randn_like(parameter)
@@ -166,9 +177,9 @@ def trace(model: transformers.PreTrainedModel, parameters: dict[str, Any]) -> on
 def verify(model: transformers.PreTrainedModel, parameters: dict[str, Any], folder: Path) -> float:
     """The largest relative difference from torch, with the weights saved and read as a checkpoint's are."""
     # A sliding window shows only in a text that is longer than it.
-    window = getattr(model.config.get_text_config(), "sliding_window", None) or LONGEST_WINDOW
-    shapes = (*VERIFIED_SHAPES, *([(1, window + 16)] if window < LONGEST_WINDOW else []))
-    examples = [example(model, *shape) for shape in shapes]
+    window = getattr(model.config.get_text_config(), "sliding_window", None) or 0
+    longest = max(VERIFIED_LENGTH, window + 16 if window < LONGEST_WINDOW else 0)
+    examples = [example(model, *shape) for shape in (*VERIFIED_SHAPES, (1, longest))]
     graph = Graph(parse(folder / GRAPH, GRAPH), "the exported graph")
     expected = [{name: output[name].numpy() for name in graph.outputs} for output in (model(**e) for e in examples)]
     worst = 0.0
@@ -182,7 +193,10 @@ def verify(model: transformers.PreTrainedModel, parameters: dict[str, Any], fold
             for name, got in session.run({name: tensor.numpy() for name, tensor in inputs.items()}).items():
                 difference = float(np.abs(got - wanted[name]).max() / np.abs(wanted[name]).max())
                 if not difference <= TOLERANCE:
-                    raise InputError(f"the graph's {name} differs from torch's by {difference:.1e} of its range")
+                    raise InputError(
+                        f"on {inputs['input_ids'].shape[1]} tokens, the graph's {name} differs from torch's by "
+                        f"{difference:.1e} of its range"
+                    )
                 worst = max(worst, difference)
     return worst
 

@@ -55,7 +55,7 @@ class Graph:
                 for name in filter(None, node.output):
                     # An exporter puts a tensor's second name at the end of the graph.
                     places[name] = places[node.input[0]] if node.op_type == "Identity" else place
-                    found[name] = node.op_type
+                    found[name] = found.get(node.input[0], "Identity") if node.op_type == "Identity" else node.op_type
         hidden = (LOGITS, *_REDUCING) if _REDUCING[0] in found else ()
         return {name: found[name] for name in sorted(found, key=places.__getitem__) if name not in hidden}
 

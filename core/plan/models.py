@@ -40,7 +40,7 @@ class Export(Job):
 
     kind = "export"
     step = "score"
-    version = 2
+    version = 3
 
     config: dict[str, Any]
 

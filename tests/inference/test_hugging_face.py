@@ -5,6 +5,7 @@ import shutil
 
 import h5py
 import numpy as np
+import onnx
 import pytest
 
 from helpers import build, hub_model, public_data, write_jsonl
@@ -27,9 +28,9 @@ SEQUENCES = [[1, 5, 9], list(range(4, 30)), [7, 7, 0, 8, 20, 21, 22, 4], list(ra
 
 @pytest.fixture
 def save_llama(save_tokenizer):
-    def save(folder, seed=0, dtype=torch.float32, head="ForCausalLM", **saving):
+    def save(folder, seed=0, dtype=torch.float32, head="ForCausalLM", rope=None, **saving):
         sizes = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_labels": 1}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_labels": 1, "rope_parameters": rope}
         config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, initializer_range=0.3)
         torch.manual_seed(seed)
         model = getattr(transformers, f"Llama{head}")(config).to(dtype)
@@ -114,14 +115,55 @@ def test_probes_are_named_after_torch_modules(tmp_path, step, save_llama, open_m
             np.testing.assert_allclose(file[f"probes/{name}"][0], states[0].mean(0), atol=1e-4)
 
 
+def test_a_probe_is_what_its_module_returned_though_the_model_then_adds_to_it_in_place():
+    from posteval.core.inference.export import Traced
+
+    config = transformers.FalconConfig(vocab_size=40, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    model = transformers.FalconModel(config).eval().requires_grad_(False)
+    results = Traced(model).named_results({"input_ids": torch.tensor([SEQUENCES[0]])})
+    torch.testing.assert_close(results["h.0.mlp"], model.h[0].mlp(results["h.0.input_layernorm"]))
+
+
+def test_a_graph_that_is_right_only_for_short_texts_is_refused(tmp_path):
+    """Qwen3.5's linear attention loops over chunks of tokens, and a trace keeps as many turns as it saw."""
+    from posteval.core.inference import export
+
+    sizes = {"vocab_size": 40, "dim": 8, "n_layers": 0}
+    model = export.random_model({"model_type": "distilbert", "architectures": ["DistilBertModel"], **sizes})
+    model.embeddings.register_forward_hook(lambda _, __, x: x * len(range((x.shape[1] + 255) // 256)))
+    parameters = export.describe_parameters(model)
+    onnx.save_model(export.trace(model, parameters), tmp_path / export.GRAPH)
+    with pytest.raises(InputError, match=r"on \d{3} tokens, the graph's last_hidden_state differs from torch's"):
+        export.verify(model, parameters, tmp_path)
+
+
 def test_a_model_without_a_head_gives_its_hidden_states(tmp_path, step, save_llama, open_model, ids_of):
-    model = save_llama(step, head="Model")
+    """Its rotary embedding is also one that changes beyond the context, which tracing can't follow."""
+    model = save_llama(step, head="Model", rope={"rope_type": "dynamic", "factor": 2.0})
     (tmp_path / "texts.txt").write_text("hello there")
     job = Activations(planned(step), Digests({}).file(str(tmp_path / "texts.txt")), {}, Recording(probes=("norm",)))
     with torch.no_grad(), h5py.File(open_model.store.make(job).path("activations.h5")) as file:
         expected = model(torch.tensor([ids_of("hello there")])).last_hidden_state.mean(1)
         for dataset in ("outputs/last_hidden_state", "probes/norm"):
             np.testing.assert_allclose(file[dataset], expected, atol=1e-4)
+
+
+def test_long_rope_goes_by_a_texts_own_length_and_not_its_batchs(step, save_tokenizer, open_model):
+    """The vocabulary also ends before Phi-3's usual pad id."""
+    sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "pad_token_id": 0}
+    lengths = {"original_max_position_embeddings": 16, "max_position_embeddings": 64}
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    torch.manual_seed(0)
+    model = transformers.Phi3ForCausalLM(
+        transformers.Phi3Config(**sizes, **lengths, num_attention_heads=2, rope_parameters=rope, initializer_range=0.3)
+    )
+    model.save_pretrained(step)
+    save_tokenizer(step)
+    opened = open_model(step)
+    for batch in ([17], [15, 16, 18]):
+        sequences = [list(range(4, 4 + length)) for length in batch]
+        for ids, got in zip(sequences, opened.logprobs(sequences), strict=True):
+            np.testing.assert_allclose(got, expected_logprobs(model, ids), atol=1e-4)
 
 
 def test_every_rewrite_recognises_what_transformers_exports(step, save_llama, open_model):
