@@ -201,9 +201,14 @@ def verify(model: transformers.PreTrainedModel, parameters: dict[str, Any], fold
     return worst
 
 
+def special_float(entry: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(entry["__float__"]) if set(entry) == {"__float__"} else entry
+
+
 def main(folder: Path) -> None:
     try:
-        model = random_model(json.load(sys.stdin))
+        model = random_model(json.load(sys.stdin, object_hook=special_float))
         parameters = describe_parameters(model)
         onnx.save_model(trace(model, parameters), folder / GRAPH)
         (folder / PARAMETERS).write_text(json.dumps(parameters), encoding="utf-8")

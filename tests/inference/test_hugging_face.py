@@ -137,6 +137,13 @@ def test_a_graph_that_is_right_only_for_short_texts_is_refused(tmp_path):
         export.verify(model, parameters, tmp_path)
 
 
+def test_an_infinite_setting_is_read_as_transformers_wrote_it():
+    from posteval.core.inference.export import special_float
+
+    text = transformers.Mamba2Config(time_step_limit=(0.0, np.inf)).to_json_string()
+    assert json.loads(text, object_hook=special_float)["time_step_limit"] == [0, np.inf]
+
+
 def test_a_model_without_a_head_gives_its_hidden_states(tmp_path, step, save_llama, open_model, ids_of):
     """Its rotary embedding is also one that changes beyond the context, which tracing can't follow."""
     model = save_llama(step, head="Model", rope={"rope_type": "dynamic", "factor": 2.0})
