@@ -74,6 +74,7 @@ class Drift(Job):
 class ModelReward(Job):
     kind = "model-reward"
     step = "score"
+    version = 2
     gpu = True
 
     model: Model

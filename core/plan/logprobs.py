@@ -4,19 +4,25 @@ from dataclasses import dataclass, field
 
 from posteval.core.plan.model import CheckpointPlan
 from posteval.core.plan.models import Model
-from posteval.core.store import Draft, Job, Store
+from posteval.core.store import Artifact, Draft, Job, Store, Stored
 
 NO_MODEL = "no language model is configured. Say where a checkpoint keeps it, in inference.model."
 
 
 @dataclass(frozen=True, eq=False)
 class LogProbs(Job):
+    version = 2
     gpu = True
 
     model: Model
     texts: Job
     earlier: str | None = field(compare=False)
     """The artifact that last filled the slot. Texts that it holds under this model aren't inferred again."""
+
+    def reusable(self, store: Store) -> Artifact | None:
+        """`earlier`, unless another version of this job made it."""
+        found = store.find(Stored(self.earlier)) if self.earlier else None
+        return found if found and found.manifest.inputs.get("version") == self.version else None
 
 
 @dataclass(frozen=True, eq=False)

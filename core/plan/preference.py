@@ -113,7 +113,7 @@ class AnswerLogProbs(LogProbs):
         from posteval.core.preference.stored import answer_texts
         from posteval.core.retention.logprobs import write_logprobs
 
-        write_logprobs(store, out, self.model, answer_texts(store.open(self.texts)), self.earlier)
+        write_logprobs(store, out, self.model, answer_texts(store.open(self.texts)), self.reusable(store))
 
 
 @dataclass(frozen=True, eq=False)

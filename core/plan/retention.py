@@ -122,7 +122,7 @@ class SectionLogProbs(LogProbs):
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.retention.logprobs import section_texts, write_logprobs
 
-        write_logprobs(store, out, self.model, section_texts(store.open(self.texts)), self.earlier)
+        write_logprobs(store, out, self.model, section_texts(store.open(self.texts)), self.reusable(store))
 
 
 @dataclass(frozen=True, eq=False)

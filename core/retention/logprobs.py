@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from posteval.core.retention.frozen import SECTIONS
 from posteval.core.rollouts.table import TEXT
-from posteval.core.store import Artifact, Draft, Store, Stored, fingerprint
+from posteval.core.store import Artifact, Draft, Store, fingerprint
 
 if TYPE_CHECKING:
     from posteval.core.inference.language import LanguageModel
@@ -47,11 +47,10 @@ def section_texts(sections: Artifact) -> Texts:
     return Texts(sections.table(SECTIONS, ["digest", "text"]).rename_columns(["key", "text"]), encode)
 
 
-def write_logprobs(store: Store, out: Draft, model: Model, texts: Texts, earlier_id: str | None) -> None:
+def write_logprobs(store: Store, out: Draft, model: Model, texts: Texts, earlier: Artifact | None) -> None:
     """The table holds the earlier rows too, even those no longer asked for: a text may come back.
     For a model that gives text no probability there is no table, and `facts["unscored"]` says why."""
     parts, out.facts["model"] = [SCHEMA.empty_table()], fingerprint(model)
-    earlier = store.find(Stored(earlier_id)) if earlier_id else None
     if earlier and earlier.facts.get("model") == out.facts["model"]:
         out.facts, out.device = dict(earlier.facts), earlier.manifest.device
         if "unscored" in out.facts:

@@ -9,6 +9,7 @@ import pytest
 
 from helpers import build, summarise, write_jsonl
 from posteval.core.errors import InputError
+from posteval.core.plan.logprobs import LogProbs
 from posteval.core.report.history import History
 from posteval.core.retention import build_retention_slice, section_rank
 from posteval.core.retention.findings import forgetting, most_forgotten
@@ -124,6 +125,14 @@ def test_nothing_is_inferred_twice(tmp_path, pair, corpus, inferred):
     after = metrics(summarise(tmp_path, MODEL))[1]
     assert len(inferred) == 2 * (len(grown(80)) - 20) > 0
     assert after["retention/loss"]["value"] == pytest.approx(loss(pair[1], grown(80)), abs=1e-5)
+
+
+def test_a_new_version_of_the_job_inherits_nothing(tmp_path, pair, inferred, monkeypatch):
+    build(tmp_path, MODEL)
+    inferred.clear()
+    monkeypatch.setattr(LogProbs, "version", LogProbs.version + 1)
+    build(tmp_path, MODEL)
+    assert len(inferred) == 2 * len(HELD)
 
 
 def test_new_weights_under_an_old_name_inherit_nothing(tmp_path, pair, bigram):
