@@ -49,7 +49,7 @@ class Graph:
     def tensors(self) -> dict[str, str]:
         """In graph order, each tensor that depends on the inputs' values, with the operator that makes it."""
         places = {value.name: -1 for value in self.inputs}
-        found = {}
+        found: dict[str, str] = {}
         for place, node in enumerate(self.proto.graph.node):
             if node.op_type not in ("Shape", "Size") and not places.keys().isdisjoint(_reads(node)):
                 for name in filter(None, node.output):
