@@ -43,7 +43,8 @@ def run(tmp_path_factory):
 
         def logprobs(text):
             ids = tokenizer(text, return_tensors="pt").input_ids
-            return model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].double()
+            # In float32, the sum over the vocabulary loses its smallest terms, and an answer adds those losses up.
+            return model(ids).logits[0, :-1].double().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
         def answer(pair, side):
             prompt = f"Human: {pair['conversations'][0]['value']}\n\nAssistant:"
