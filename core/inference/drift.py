@@ -111,10 +111,11 @@ def policy_shift(before: h5py.Dataset, after: h5py.Dataset) -> tuple[Floats, Flo
 
 def _write_policy_measures(current: Artifact, divergences: Floats, agreements: Floats, out: Draft) -> None:
     index = current.table(INDEX)
-    units = index["row"].cast(pa.large_string())
     if "sample_id" in index.column_names:  # a row without one is a prompt of its own
         rows = pa.array([f"row {row}" for row in range(len(index))], pa.large_string())
-        units = pc.coalesce(index["sample_id"].cast(pa.large_string()), rows)
+        units = pc.coalesce(index["sample_id"], rows)
+    else:
+        units = index["row"].cast(pa.large_string())
     groups = Groups.of(units)
     measures = {"drift/policy_kl": groups.mean(divergences), "drift/top1_agreement": groups.mean(agreements)}
     out.write_measures("policy", groups.names, measures)

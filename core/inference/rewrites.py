@@ -1,6 +1,7 @@
 """An exported graph, rewritten to give the same values on a CPU in less time and memory.
 
-Each rule is an identity of algebra that assumes nothing of the model. What no rule recognises runs as it was exported.
+Each rule is an identity of algebra. Where a rotation cuts a head in two is not checked here: the export is verified
+against torch in its rewritten form. What no rule recognises runs as it was exported.
 """
 
 from contextlib import suppress
