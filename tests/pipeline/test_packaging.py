@@ -14,14 +14,14 @@ from helpers import value_of, write_config, write_jsonl
 from posteval.core.config import load_config
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = ("core", "tasks", "flows", "cli", "demo", "deployments")
+LINKED = ("core", "tasks", "flows", "deployments")
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built from the sdist, so that both are whole."""
     source = tmp_path_factory.mktemp("source")
-    for folder in (*FOLDERS, ".pkg"):
+    for folder in (*LINKED, "posteval"):
         shutil.copytree(
             ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
         )
@@ -32,10 +32,14 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_every_file_and_nothing_else(wheel):
-    files = (path for folder in FOLDERS for path in (ROOT / folder).rglob("*") if path.is_file())
-    expected = {f"posteval/{path.relative_to(ROOT)}" for path in files if path.suffix not in (".pyc", ".md")}
+    files = (
+        path
+        for folder, _, names in os.walk(ROOT / "posteval", followlinks=True)
+        for path in map(Path(folder).joinpath, names)
+    )
+    expected = {str(path.relative_to(ROOT)) for path in files if path.suffix not in (".pyc", ".md")}
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert held == expected | {"posteval/__init__.py", "posteval/py.typed"}
+    assert held == expected
 
 
 def test_the_wheel_runs_beside_a_users_own_core_and_tasks(wheel, tmp_path):
