@@ -3,13 +3,14 @@
 Every reader of rollouts, corpora and pairs starts here, so a bad row is explained in one place, by its number.
 """
 
+import ast
 import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import PurePosixPath
@@ -127,6 +128,15 @@ def cell_value(text: str | None) -> Any:
     return {"true": True, "false": False, "nan": None, "": None}.get(word, text)
 
 
+def cell_structure(value: Any) -> Any:
+    """The list or mapping that a text spells, in JSON or as pandas writes one into a CSV cell. Else the value."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        for parse in (lambda text: parse_json(text.encode()), ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value
+
+
 def _read_jsonl(source: Source, expect: Collection[str]) -> Iterator[Batch]:
     with open_bytes(source) as stream:
         first = 1
@@ -208,9 +218,19 @@ def _read_json(source: Source, expect: Collection[str]) -> Iterator[Batch]:
         if _is_cut_short(text):
             raise IncompleteError(f"{source.url} ends in the middle of its JSON. Write it again.") from None
         raise InputError(f"{source.url} is not valid JSON: {error}. Mend the file.") from None
+    if isinstance(value, dict) and all(isinstance(value.get(key), list) for key in ("columns", "data")):
+        value = _table_records(source.url, value["columns"], value["data"])
     items = enumerate(value if isinstance(value, list) else [value], 1)
     while numbered := list(islice(items, BATCH_ROWS)):
         yield _objects(source.url, "record", numbered, [])
+
+
+def _table_records(url: str, columns: list[Any], rows: list[Any]) -> list[Record]:
+    """A table as W&B logs it, and as pandas writes it with orient="split"."""
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, list) or len(row) != len(columns):
+            raise InputError(f"{url}, record {number} is not a list of {len(columns)} cells, one a column. Mend it.")
+    return [dict(zip(map(str, columns), row, strict=True)) for row in rows]
 
 
 def _read_parquet(source: Source, expect: Collection[str]) -> Iterator[Batch]:
@@ -218,10 +238,31 @@ def _read_parquet(source: Source, expect: Collection[str]) -> Iterator[Batch]:
         with pq.ParquetFile(source.local()) as file:
             first = 1
             for rows in file.iter_batches(BATCH_ROWS, use_threads=False):
-                yield Batch(source.url, "row", range(first, first + len(rows)), rows.to_pylist())
+                yield Batch(source.url, "row", range(first, first + len(rows)), _arrow_records(rows))
                 first += len(rows)
     except pa.ArrowInvalid as error:
         raise IncompleteError(f"{source.url} is not a whole Parquet file: {error} Write it again.") from None
+
+
+def _arrow_records(rows: pa.RecordBatch) -> list[Record]:
+    records = rows.to_pylist()
+    for column in rows.schema:
+        if "arrow.json" in str(column.type):
+            for record in records:
+                record[column.name] = _with_json_parsed(record[column.name], column.type)
+    return records
+
+
+def _with_json_parsed(value: Any, kind: pa.DataType) -> Any:
+    """`datasets`, and so TRL, stores values of mixed types as JSON text, at whatever depth they differ."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        with suppress(ValueError):  # a bare string among mappings is stored as it is
+            return parse_json(value.encode())
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_json_parsed(item, kind.field(key).type) for key, item in value.items()}
+    return value
 
 
 def _read_csv(source: Source, expect: Collection[str]) -> Iterator[Batch]:

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from posteval.core.config.base import Location, Section
 
-ShardFormat = Literal["auto", "ranks", "verl", "trl", "lm-eval", "inspect"]
+ShardFormat = Literal["auto", "ranks", "verl", "trl", "lm-eval", "inspect", "ms-swift", "verifiers", "traces", "openai"]
 
 
 class Checkpoints(Section):
@@ -29,6 +29,12 @@ class Fields(Section):
     completion: str | None = None
     ground_truth: str | None = None
     parse_failed: str | None = None
+    turns: str | None = None
+    decoded: str | None = None
+    step: str | None = None
+    finish_reason: str | None = None
+    completion_tokens: str | None = None
+    error: str | None = None
 
 
 class Join(Section):
@@ -46,8 +52,10 @@ class Shards(Section):
     drop_parse_failed: bool = False
     ranks: int | None = Field(default=None, gt=0)
     breakdown: tuple[str, ...] = ()
+    max_tokens: int | None = Field(default=None, gt=0)
 
     def for_reading(self) -> Self:
         """Only what changes the rows that are read from given files."""
         join = self.join and self.join.model_copy(update={"file": ""})
-        return self.model_copy(update={"files": Shards().files, "ranks": None, "breakdown": (), "join": join})
+        unread = {"files": Shards().files, "ranks": None, "breakdown": (), "max_tokens": None}
+        return self.model_copy(update=unread | {"join": join})

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from posteval.core.errors import InputError
 from posteval.core.inference.inputs import ID_COLUMNS, OPENERS, open_arrays, text_records
 from posteval.core.records import BATCH_ROWS, READERS, cell_value, format_suffix
-from posteval.core.rollouts.shards import as_id
+from posteval.core.rollouts.fields import as_id
 from posteval.core.rollouts.table import ROLLOUTS, SCHEMA
 from posteval.core.store import Artifact, Source
 

@@ -19,6 +19,7 @@ FAN_OUT_FROM_BYTES = 32 << 20
 class ReadShard(Job):
     kind = "shard"
     step = "load"
+    version = 2
 
     shard: Source
     settings: Shards
@@ -34,6 +35,7 @@ class ReadShard(Job):
 class LoadRollouts(Job):
     kind = "rollouts"
     step = "load"
+    version = 2
     shows = {"rollouts": "rollouts.parquet", "rejects": "rejects.parquet"}
 
     shards: tuple[Source, ...]

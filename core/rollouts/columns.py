@@ -4,32 +4,32 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from posteval.core.arrays import Floats, floats
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import cell_value
 from posteval.core.rollouts.paths import ABSENT, ITEM, dig, spelled_as
-from posteval.core.rollouts.table import ROLLOUTS, SCHEMA, SHADOWED, values, where
+from posteval.core.rollouts.table import COLUMNS, ROLLOUTS, SCHEMA, SHADOWED, column_names, read_columns, values, where
 from posteval.core.store import Artifact
 
 
 def input_columns(rollouts: Artifact) -> dict[str, str]:
     """Each of the input's field names, and the column that holds it."""
-    names = pq.read_schema(rollouts.path(ROLLOUTS)).names
-    own = {name.removeprefix(SHADOWED): name for name in names if name not in SCHEMA.names and name != ITEM}
-    return {path: name for name, path in rollouts.facts.get("fields", {}).items()} | own
+    names = [name for name in column_names(rollouts) if name not in COLUMNS.names and name != ITEM]
+    # The fields that fill the other columns of the table are also kept as they were written.
+    moved = {path: name for name, path in rollouts.facts.get("fields", {}).items() if name in SCHEMA.names}
+    return moved | {name.removeprefix(SHADOWED): name for name in names}
 
 
 def field_values(rollouts: Artifact, path: str) -> list[Any]:
     """A value per row. The path may lead into a nested field, or end in `[]` to go along with nested rollouts."""
-    columns = {name: name for name in SCHEMA.names} | input_columns(rollouts)
+    columns = {name: name for name in COLUMNS.names} | input_columns(rollouts)
     path = spelled_as(path, columns)
     if path in columns:
-        return values(rollouts.table(ROLLOUTS, [columns[path]]), columns[path])
+        return values(read_columns(rollouts, [columns[path]]), columns[path])
     for name, column in columns.items():
         if path.startswith((f"{name}.", f"{name}[]")):
-            outer = values(rollouts.table(ROLLOUTS, [column]), column)
+            outer = values(read_columns(rollouts, [column]), column)
             items = [0] * len(outer)
             if "[]" in path[len(name) :]:
                 items = _items(rollouts, path)
@@ -52,6 +52,6 @@ def field_numbers(rollouts: Artifact, path: str) -> Floats:
 
 
 def _items(rollouts: Artifact, path: str) -> list[int]:
-    if ITEM not in pq.read_schema(rollouts.path(ROLLOUTS)).names:
+    if ITEM not in column_names(rollouts):
         raise InputError(f"{path!r} has an item per rollout, but `shards.fields.completion` goes through no list.")
     return rollouts.table(ROLLOUTS, [ITEM])[ITEM].to_pylist()

@@ -1,113 +1,129 @@
 """The writers whose files are read with no configuration. A new one is an entry in FORMATS."""
 
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from posteval.core.config.inputs import Fields, Shards
-from posteval.core.errors import InputError, suggest
+from posteval.core.config.inputs import Shards
 from posteval.core.records import Batch, Record
-from posteval.core.rollouts.paths import ABSENT, dig
-
-Adapter = Callable[[Iterator[Batch], Shards, list[str]], Iterator[Batch]]
-"""Reshapes a file's records, or leaves some out, and may add notes for the reader."""
+from posteval.core.rollouts.reading import Reading, numeric_fields
+from posteval.core.rollouts.writers import inspect, lm_eval, openai, trl, verifiers, verl
 
 
 @dataclass(frozen=True)
 class Format:
-    marks: tuple[str, ...]
-    """A file whose first record has all of these fields is in this format."""
-    fields: Fields
-    """Only the completion must be there."""
-    adapt: Adapter = lambda batches, settings, notes: batches
+    name: str
+    recognise: Callable[[Record], bool]
+    """Whether a file with this first record is in the format. The record's keys are in lower case."""
+    read: Callable[[Iterator[Batch], Shards, Reading], Iterator[Batch]] = lambda batches, settings, reading: batches
+    """Reshapes a file's records into one for each rollout."""
+    logged_rewards: Callable[[list[Record]], list[str]] = lambda records: []
+    """Which fields of the reshaped records are the writer's own scores."""
+    estimator: str = "trl"
+    """How the writer turns rewards into advantages, unless it is told otherwise."""
+    title: str = field(default="rollouts", kw_only=True)
+    fields: Mapping[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
+    """Where the reshaped records may keep a column, other than under the column's name."""
+    unpacks: bool = field(default=False, kw_only=True)
+    """`read` takes the records apart, so it is not used unasked where `fields.completion` is a path into them."""
 
 
-def recognise(record: Record) -> str | None:
-    keys = {key.casefold() for key in record}
-    return next((name for name, known in FORMATS.items() if keys.issuperset(known.marks)), None)
+def _having(*keys: str) -> Callable[[Record], bool]:
+    return lambda record: all(key in record for key in keys)
 
 
-def text_of(content: Any) -> str | None:
-    """The text of a string, a chat message, or a list of messages or parts. None for anything else."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, dict):
-        if reasoning := content.get("reasoning_content") or content.get("reasoning"):
-            return f"<think>{reasoning}</think>{text_of(content.get('content'))}"
-        key = next((key for key in ("content", "text", "value") if key in content), None)
-        return text_of(content[key]) if key else "" if "type" in content else None
-    if isinstance(content, list) and content and all(isinstance(part, dict) for part in content):
-        parts = [text_of(part) for part in content if part.get("role", "assistant") == "assistant"]
-        return None if None in parts else "\n".join(filter(None, parts))
-    return None
+def _numeric(*prefixes: str) -> Callable[[list[Record]], list[str]]:
+    return lambda records: [name for name in numeric_fields(records) if name.startswith(prefixes)]
 
 
-def _keeping(batch: Batch, keep: list[bool]) -> Batch:
-    rows = [index for index, kept in enumerate(keep) if kept]
-    return replace(batch, numbers=[batch.numbers[i] for i in rows], records=[batch.records[i] for i in rows])
-
-
-def _verl(batches: Iterator[Batch], settings: Shards, notes: list[str]) -> Iterator[Batch]:
-    """Rows are grouped by their input, since `uid` changes from step to step. Filler rows are left out."""
-    filler = 0
-    for batch in batches:
-        real = [not str(record.get("uid")).startswith("pad") for record in batch.records]
-        filler += real.count(False)
-        yield _keeping(batch, real)
-    if filler:
-        notes.append(f"{filler} filler rows, whose uid starts with 'pad', are left out.")
-
-
-def _lm_eval(batches: Iterator[Batch], settings: Shards, notes: list[str]) -> Iterator[Batch]:
-    """The harness repeats each document for each answer filter. Counting them all would double the rollouts."""
-    filters: dict[str, None] = {}
-    for batch in batches:
-        filters.update(dict.fromkeys(record.get("filter", "none") for record in batch.records))
-        chosen = settings.filter or next(iter(filters), None)
-        batch = _keeping(batch, [record.get("filter", "none") == chosen for record in batch.records])
-        name = PurePosixPath(batch.url).name
-        task = match[1] if (match := re.match(r"samples_(.+?)_\d{4}-\d\d-\d\dT", name)) else None
-        yield replace(batch, records=[_lm_eval_row(record, task) for record in batch.records])
-    if filters and chosen not in filters:
-        raise InputError(f"{batch.url} has no filter {chosen!r}. {suggest(str(chosen), filters)}")
-    if len(filters) > 1:
-        notes.append(f"Of the filters {', '.join(filters)}, {chosen} is read. Set `shards.filter` for another.")
-
-
-def _lm_eval_row(record: Record, task: str | None) -> Record:
-    response, prompt = dig(record, "resps.0.0"), dig(record, "arguments.gen_args_0.arg_0")
-    if isinstance(prompt, list) and len(prompt) == 1:
-        prompt = prompt[0]
-    return {key: value for key, value in record.items() if key not in ("resps", "arguments")} | {
-        "task": task,
-        "sample_id": f"{task}/{record.get('doc_id')}" if task else record.get("doc_id"),
-        "prompt": None if prompt is ABSENT else prompt,
-        "completion": response if isinstance(response, str) else "",  # a multiple-choice task generates none
-    }
-
-
-PLAIN = Fields(
-    sample_id="sample_id",
-    prompt="prompt",
-    completion="completion",
-    ground_truth="ground_truth",
-    parse_failed="parse_failed",
-)
-
-
-def _plain_but(**paths: str) -> Fields:
-    return PLAIN.model_copy(update=paths)
-
-
-FORMATS = {
-    "ranks": Format(("output_text",), _plain_but(completion="output_text", ground_truth="gt")),
-    "lm-eval": Format(("doc_id", "resps"), _plain_but(ground_truth="target"), _lm_eval),
-    "inspect": Format(("sample_id", "epoch", "target", "completion"), _plain_but(ground_truth="target")),
-    "verl": Format(
-        ("input", "output", "score"), _plain_but(prompt="input", completion="output", ground_truth="gts"), _verl
+_WRITERS = (
+    Format(
+        "ranks",
+        _having("output_text"),
+        title="per-rank shards",
+        fields={"completion": ("output_text",), "ground_truth": ("gt",)},
     ),
-    "trl": Format(("prompt", "completion", "advantage"), PLAIN),
-}
-UNKNOWN = Format((), PLAIN)
+    Format(
+        "lm-eval",
+        _having("doc_id", "resps"),
+        lm_eval.read_lm_eval,
+        lm_eval.logged_rewards,
+        title="lm-evaluation-harness samples",
+        fields={"ground_truth": ("target",)},
+    ),
+    Format(
+        "inspect",
+        lambda record: inspect.is_log(record) or _having("sample_id", "epoch", "target", "completion")(record),
+        inspect.read_json,
+        _numeric("scores."),
+        title="Inspect logs",
+        fields={"ground_truth": ("target",)},
+    ),
+    Format(
+        "verl",
+        _having("input", "output", "score"),
+        verl.read_verl,
+        lambda records: ["score"],
+        "verl",
+        title="verl's rollout dumps",
+        fields={"prompt": ("input",), "completion": ("output",), "ground_truth": ("gts",)},
+    ),
+    Format(
+        "ms-swift",
+        trl.is_swift,
+        trl.read_swift,
+        trl.logged_rewards,
+        title="ms-swift's completions log",
+        fields={"ground_truth": trl.TRUTH_NAMES},
+        unpacks=True,
+    ),
+    Format(
+        "verifiers",
+        verifiers.is_result,
+        verifiers.read_results,
+        verifiers.logged_rewards,
+        "dr_grpo",
+        title="verifiers' results",
+        fields={"ground_truth": ("ground_truth", "answer")},
+    ),
+    Format(
+        "traces",
+        verifiers.is_trace,
+        verifiers.read_traces,
+        verifiers.logged_rewards,
+        "dr_grpo",
+        title="traces of verifiers or prime-rl",
+        fields={"ground_truth": ("answer",)},
+        unpacks=True,
+    ),
+    Format(
+        "trl",
+        _having("prompt", "completion", "advantage"),
+        trl.read_trl,
+        trl.logged_rewards,
+        title="TRL's completion logs",
+        fields={"ground_truth": trl.TRUTH_NAMES},
+    ),
+    Format(
+        "openai",
+        openai.is_openai,
+        openai.read_openai,
+        lambda records: [name for name in numeric_fields(records) if name in ("reward", "score")][:1],
+        title="OpenAI chat or Responses records",
+        fields={"sample_id": ("sample_id", "custom_id"), "ground_truth": ("ground_truth", "expected_answer", "answer")},
+        unpacks=True,
+    ),
+)
+FORMATS = {writer.name: writer for writer in _WRITERS}
+"""In the order in which they are tried."""
+UNKNOWN = Format("mapped", lambda record: True, title="rollouts with mapped fields")
+
+MARKS = ("score", "advantage", "uid", "doc_id", "resps", "example_id", "reward", "messages", "step")
+"""Fields that readers look for besides the columns' own. They help to find a CSV file's header."""
+
+
+def recognise(record: Record, settings: Shards) -> Format:
+    if settings.format != "auto":
+        return FORMATS[settings.format]
+    folded = {key.casefold(): value for key, value in record.items()}
+    possible = (known for known in FORMATS.values() if not (known.unpacks and settings.fields.completion))
+    return next((known for known in possible if known.recognise(folded)), UNKNOWN)

@@ -8,19 +8,23 @@ import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import combinations
+from pathlib import PurePosixPath
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from posteval.core.arrays import Groups, Ints, flat
 from posteval.core.config.inputs import Shards
 from posteval.core.errors import IncompleteError, InputError
+from posteval.core.rollouts.conversations import Conversations
 from posteval.core.rollouts.parts import Part, Reader, read_shards
-from posteval.core.rollouts.shards import Reading
+from posteval.core.rollouts.reading import Reading
 from posteval.core.rollouts.table import (
     ROLLOUTS,
     SCHEMA,
@@ -44,9 +48,13 @@ def load_rollouts(
     read = [_saved_shard(artifact) for artifact in saved] or read_shards(
         shards, settings, join, out.path("parts"), workers
     )
-    readings = {shard.name: reading for shard, (reading, _) in zip(shards, read, strict=True)}
-    _require_alike(shards, readings)
-    _write([part for _, parts in read for part in parts], settings.drop_parse_failed, out)
+    replaced = _replaced(shards, read)
+    for earlier, later in replaced.items():
+        out.notes.append(f"{earlier} is left out, since {later} holds its prompts again.")
+    kept = {shard: result for shard, result in zip(shards, read, strict=True) if shard.name not in replaced}
+    readings = {shard.name: reading for shard, (reading, _) in kept.items()}
+    _require_alike(list(kept), readings)
+    _write([part for _, parts in kept.values() for part in parts], settings.drop_parse_failed, out)
     shutil.rmtree(out.path("parts"), ignore_errors=True)
     _describe(readings, out)
 
@@ -61,7 +69,27 @@ def _saved_shard(artifact: Artifact) -> tuple[Reading, list[Part]]:
     return TypeAdapter(Reading).validate_python(artifact.facts), parts
 
 
+def _replaced(shards: Sequence[Source], read: list[tuple[Reading, list[Part]]]) -> dict[str, str]:
+    """The files of an evaluation that was run again into the same folder, each with the file that replaces it."""
+    attempts: dict[tuple[str, str], list[tuple[str, str, set[str]]]] = {}
+    for shard, (reading, parts) in zip(shards, read, strict=True):
+        if reading.evaluation:
+            folder = PurePosixPath(shard.url).parent
+            folder = folder.parent if folder.name in ("all", "effective") else folder
+            prompts = {name for part in parts for name in part.identity["sample_id"].to_pylist()}
+            attempts.setdefault((str(folder), reading.evaluation), []).append((reading.attempt, shard.name, prompts))
+    return {
+        earlier: later
+        for files in attempts.values()
+        for (_, earlier, prompts), (_, later, others) in combinations(sorted(files), 2)
+        if not prompts or prompts & others
+    }
+
+
 def _require_alike(shards: Sequence[Source], readings: dict[str, Reading]) -> None:
+    for reading in readings.values():
+        if reading.unfinished:
+            raise IncompleteError(reading.unfinished)
     filled = [shard for shard in shards if readings[shard.name].rollouts]
     if not filled:
         raise IncompleteError(f"{shards[0].url} holds no rollouts. If nothing is still writing it, write it again.")
@@ -82,6 +110,7 @@ def _write(parts: list[Part], drop_parse_failed: bool, out: Draft) -> None:
         raise InputError("Every row is flagged `parse_failed`, so `drop_parse_failed` leaves none. Turn it off.")
     options = {"use_dictionary": ["shard", "prompt"], "write_statistics": False, "compression": "lz4"}
     truths = np.zeros(len(numbers), np.uint32)  # as hashes, so that they needn't all be in memory
+    conversations = Conversations()
     with pq.ParquetWriter(out.path(ROLLOUTS), schema, **options) as writer:
         start = 0
         for part in parts:
@@ -89,9 +118,15 @@ def _write(parts: list[Part], drop_parse_failed: bool, out: Draft) -> None:
             table = _widened(part.read(), schema).set_column(1, schema.field("rollout"), pa.array(numbers[rows]))
             truths[rows] = pl.Series(table["ground_truth"]).hash().to_numpy()
             if kept[rows].any():
-                writer.write_table(table if kept[rows].all() else table.filter(kept[rows]))
+                table = table if kept[rows].all() else table.filter(kept[rows])
+                writer.write_table(table)
+                conversations.add(table)
+    steps = pa.chunked_array([flat(part.identity["step"]).cast(pa.int64()) for part in parts])
+    out.facts["steps"] = sorted(steps.filter(kept).unique().drop_null().to_pylist())
+    if measures := conversations.measures(Groups(groups.index[kept], groups.names)):
+        out.write_measures("conversations", groups.names, measures)
     out.facts.update(rows=int(kept.sum()), prompts=int(np.count_nonzero(groups.sum(kept))))
-    if len(mixed := np.flatnonzero(groups.spread(truths.astype(np.float64)))):
+    if len(mixed := _with_several_truths(groups, steps, truths)):
         out.find(
             "colliding_ids",
             f"{len(mixed):,} sample ids, such as {groups.names[mixed[0]].as_py()!r}, have rows with different ground "
@@ -105,9 +140,17 @@ def _write(parts: list[Part], drop_parse_failed: bool, out: Draft) -> None:
         out.notes.append(f"{np.count_nonzero(~kept)} rows flagged `parse_failed` are left out, which flatters a model.")
 
 
+def _with_several_truths(groups: Groups, steps: pa.ChunkedArray, truths: NDArray[np.uint32]) -> Ints:
+    """The groups whose rows disagree about the ground truth within one step. Each step may number its own prompts."""
+    in_step = groups
+    if steps.null_count < len(steps):
+        in_step = Groups.of(pa.array(Groups.of(steps.fill_null(-1)).index * len(groups) + groups.index))
+    return np.unique(groups.index[in_step.spread(truths.astype(np.float64))[in_step.index] > 0])
+
+
 def _rollout_numbers(parts: list[Part], groups: Groups) -> Ints:
     """The input's own numbers, where they tell a prompt's rollouts apart; else a count in input order."""
-    own = [part.identity.column(2) for part in parts if part.identity.num_columns > 2]
+    own = [part.identity.column(3) for part in parts if part.identity.num_columns > 3]
     if len(own) == len(parts) and all(column.type == pa.int64() and not column.null_count for column in own):
         numbers = np.concatenate([column.to_numpy() for column in own])
         order = np.lexsort((numbers, groups.index))
@@ -163,7 +206,7 @@ def _describe(readings: dict[str, Reading], out: Draft) -> None:
         out.find("bad_rows", f"{message}: {row.reason}")
     ranks = {int(match[1]) for name in readings if (match := _RANK.search(name))}
     if absent := sorted(set(range(min(max(ranks, default=0), 100_000))) - ranks):
-        listed = ", ".join(map(str, absent[:8])) + ", …" * (len(absent) > 8)
+        listed = ", ".join(map(str, absent[:8])) + (", …" if len(absent) > 8 else "")
         out.find("missing_rank", f"There is no shard for rank {listed}, so its prompts are not counted.")
     if empty := [name for name, reading in readings.items() if not reading.rollouts]:
         out.find("missing_rank", f"{', '.join(empty[:8])} holds no rollouts, so its prompts are not counted.")

@@ -17,7 +17,8 @@ import numpy as np
 import pyarrow as pa
 
 from posteval.core.config.inputs import Shards
-from posteval.core.rollouts.shards import Reading, read_join, read_shard
+from posteval.core.rollouts.reading import Reading
+from posteval.core.rollouts.shards import read_join, read_shard
 from posteval.core.rollouts.table import SHADOWED
 from posteval.core.store import Source
 
@@ -38,7 +39,7 @@ class Part:
     def of(cls, table: pa.Table, path: Path | None = None) -> "Part":
         own_numbers = [n for n in table.column_names if n == f"{SHADOWED}rollout" or n.endswith("[].rollout")]
         # A copy: a column that was read from a file keeps all of that file's bytes alive.
-        identity = table.select(["sample_id", "parse_failed", *own_numbers[:1]]).take(np.arange(len(table)))
+        identity = table.select(["sample_id", "parse_failed", "step", *own_numbers[:1]]).take(np.arange(len(table)))
         return cls(table.schema, identity, path or table)
 
     @classmethod

@@ -67,3 +67,8 @@ def _without(record: Record, path: str) -> Record:
         for key, value in record.items()
         if key != path
     }
+
+
+def first_of(value: Any, *paths: str) -> Any:
+    """The value at the first of these paths that has one, or None."""
+    return next((found for path in paths if (found := dig(value, path)) is not ABSENT and found is not None), None)

@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 from pydantic_core import from_json, to_json
 
 from posteval.core.arrays import Groups
+from posteval.core.rollouts.details import fitting
+from posteval.core.rollouts.messages import written_by_model
 from posteval.core.store import Artifact, Draft
 
 ROLLOUTS = "rollouts.parquet"
@@ -29,11 +31,26 @@ SCHEMA = pa.schema(
         ("parse_failed", pa.bool_()),
     ]
 )
+"""The columns that every table has had, from the first release on."""
+
+_JSON = {b"encoding": b"json"}
+DETAILS = pa.schema(
+    [
+        pa.field("turns", TEXT, metadata=_JSON),  # every message after the prompt; null for one plain turn
+        ("decoded", TEXT),  # the text that verl's reward functions got; null where that is the completion
+        ("step", pa.int64()),
+        ("finish_reason", TEXT),  # "length" where the completion was cut off
+        ("completion_tokens", pa.int64()),
+        ("error", TEXT),  # the rollout failed
+    ]
+)
+"""Null where the input doesn't say. Older tables lack these, so read them through `read_columns` or `batches`."""
+COLUMNS = pa.unify_schemas([SCHEMA, DETAILS])
+HAS_DETAILS = {b"posteval.details": b"1"}
+"""A table's metadata. Without it, a column named as one of DETAILS is a field of the input."""
 
 SHADOWED = "input."
 """Goes before the name of an input's field that one of the schema's columns has taken."""
-
-_JSON = {b"encoding": b"json"}
 
 
 def json_field(name: str) -> pa.Field:
@@ -86,11 +103,52 @@ def where(rows: pa.Table, index: int) -> str:
     return f"{shard}, row {line}" if line else f"sample {rows['sample_id'][index].as_py()!r}"
 
 
-def batches(rollouts: Artifact, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-    """The table in order, a bounded part at a time."""
+def column_names(rollouts: Artifact) -> list[str]:
+    """The columns that `read_columns` and `batches` give."""
+    return list(_stored_names(pq.read_schema(rollouts.path(ROLLOUTS))))
+
+
+def read_columns(rollouts: Artifact, columns: Sequence[str] | None = None) -> pa.Table:
+    """Columns of the table, whichever release wrote it: those of DETAILS that it lacks are null."""
     with pq.ParquetFile(rollouts.path(ROLLOUTS)) as file:
+        stored = _stored_names(file.schema_arrow, columns)
+        return _as_named(file.read(list(filter(None, stored.values()))), stored, file.metadata.num_rows)
+
+
+def batches(rollouts: Artifact, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    """The same in order, a bounded part at a time."""
+    with pq.ParquetFile(rollouts.path(ROLLOUTS)) as file:
+        stored = _stored_names(file.schema_arrow, columns)
         for group in range(file.num_row_groups):
-            yield file.read_row_group(group, columns, use_threads=False)
+            table = file.read_row_group(group, list(filter(None, stored.values())), use_threads=False)
+            yield _as_named(table, stored, file.metadata.row_group(group).num_rows)
+
+
+def _stored_names(schema: pa.Schema, columns: Sequence[str] | None = None) -> dict[str, str | None]:
+    """For each column, its name in the file, or None where the file lacks it."""
+    stored: dict[str, str | None] = {name: name for name in schema.names}
+    if not HAS_DETAILS.items() <= (schema.metadata or {}).items():
+        stored = {SHADOWED + name if name in DETAILS.names else name: name for name in stored}
+        stored |= dict.fromkeys(DETAILS.names)
+    return stored if columns is None else {name: stored[name] for name in columns if name in stored}
+
+
+def _as_named(table: pa.Table, stored: Mapping[str, str | None], rows: int) -> pa.Table:
+    fields = [table.field(old).with_name(name) if old else DETAILS.field(name) for name, old in stored.items()]
+    arrays = [
+        table[old] if old else pa.nulls(rows, field.type) for old, field in zip(stored.values(), fields, strict=True)
+    ]
+    return pa.table(arrays, schema=pa.schema(fields))
+
+
+def as_table(columns: Mapping[str, Sequence[Any]], count: int) -> pa.Table:
+    """Python values in the table's layout. Those of its own columns that aren't given are null."""
+    absent = pa.nulls(count)
+    encoded = [
+        encode(name, columns[name]) if name in columns else (pa.field(name, absent.type), absent)
+        for name in dict.fromkeys([*COLUMNS.names, *columns])
+    ]
+    return pa.table([array for _, array in encoded], schema=pa.schema(field for field, _ in encoded))
 
 
 def write_rollouts(out: Draft, columns: Mapping[str, Sequence[Any]]) -> None:
@@ -99,21 +157,28 @@ def write_rollouts(out: Draft, columns: Mapping[str, Sequence[Any]]) -> None:
     `sample_id` and `completion` are required. The other columns of the schema are filled in where absent.
     """
     count = len(columns["completion"])
-    sample_ids = pa.array(columns["sample_id"], TEXT)
-    filled = {
-        "rollout": Groups.of(sample_ids).position().tolist(),
+    filled: dict[str, Sequence[Any]] = {
+        "rollout": Groups.of(pa.array(columns["sample_id"], TEXT)).position().tolist(),
         "shard": [""] * count,
         "position": range(count),
     }
-    given: dict[str, Any] = {**{name: [None] * count for name in SCHEMA.names}, **filled, **columns}
-    encoded = [encode(name, list(column)) for name, column in given.items()]
-    table = pa.table([array for _, array in encoded], schema=pa.schema(field for field, _ in encoded))
+    given = {name: list(column) for name, column in {**filled, **columns}.items()}
+    for name in filter(given.__contains__, DETAILS.names):
+        own, given[name] = given[name], fitting(name, given[name])
+        # It may be a dataset's field of that name, which a reward function asks for.
+        if any(value is not None for value in own) and (name not in ("turns", "decoded") or not any(given[name])):
+            given.setdefault(SHADOWED + name, own)
+    # A completion that was edited no longer has the turns of the row that it was made from.
+    for row, turns in enumerate(given.get("turns", ())):
+        if turns and written_by_model(turns) != given["completion"][row]:
+            for name in given.keys() & {"turns", "decoded"}:
+                given[name][row] = None
+    table = as_table(given, count)
     pq.write_table(table.cast(with_known_types(table.schema)), out.path(ROLLOUTS), row_group_size=16_384)
 
 
 def with_known_types(schema: pa.Schema) -> pa.Schema:
-    """Give a column that holds only nulls its declared type."""
+    """The schema as it is stored: a column that holds only nulls has its declared type."""
     return pa.schema(
-        SCHEMA.field(field.name) if field.type == pa.null() and field.name in SCHEMA.names else field
-        for field in schema
+        (COLUMNS.field(f.name) if f.type == pa.null() and f.name in COLUMNS.names else f for f in schema), HAS_DETAILS
     )

@@ -9,12 +9,13 @@ from posteval.core.config.built_in import BUILT_IN
 from posteval.core.config.inputs import Shards
 from posteval.core.config.rewards import SCORES_COLUMNS
 from posteval.core.errors import BadRowError
-from posteval.core.records import Record, cell_value
+from posteval.core.records import cell_value
 from posteval.core.rewards.numeric import true_number
 from posteval.core.rewards.temporal import read_truths
-from posteval.core.rollouts.formats import FORMATS, UNKNOWN, text_of
-from posteval.core.rollouts.paths import ABSENT, dig
-from posteval.core.rollouts.shards import Reading, open_shard
+from posteval.core.rollouts.formats import FORMATS, UNKNOWN
+from posteval.core.rollouts.messages import text_of
+from posteval.core.rollouts.reading import Reading
+from posteval.core.rollouts.shards import open_shard
 from posteval.core.store import Source
 
 # The names that each field goes by, likeliest first.
@@ -54,7 +55,8 @@ def guess(source: Source, given: Mapping[str, str]) -> Guess:
     for record in records:
         for path, value in _leaves(record):
             seen.setdefault(path, []).append(value)
-    known = {name: path for name, path in FORMATS.get(reading.format or "", UNKNOWN).fields if path in seen}
+    format = FORMATS.get(reading.format or "", UNKNOWN)
+    known = {name: path for name in NAMES for path in (name, *format.fields.get(name, ())[::-1]) if path in seen}
     found = Guess(reading.format, dict(given), {}, seen)
     for name, aliases in NAMES.items() if reading.format is None else ():
         if name not in given and name not in known:
@@ -63,7 +65,8 @@ def guess(source: Source, given: Mapping[str, str]) -> Guess:
     if "sample_id" not in known | found.fields and "prompt" not in known | found.fields and "id" in seen:
         found.fields["sample_id"] = "id"
     truths = seen.get((known | found.fields).get("ground_truth", ""), [])
-    found.rewards = _logged_rewards(found, records) or _rewards_for(truths) or _scores_by_name(seen) or [_LENGTH]
+    logged = [{"name": _reward_name(column), "column": column} for column in format.logged_rewards(records)]
+    found.rewards = logged or _rewards_for(truths) or _scores_by_name(seen) or [_LENGTH]
     return found
 
 
@@ -96,21 +99,6 @@ def _choose(found: Guess, name: str, aliases: list[str], paths: list[str]) -> No
             return
     if name == "completion":
         found.unclear[name] = []
-
-
-def _logged_rewards(found: Guess, records: list[Record]) -> list[dict[str, Any]]:
-    numeric = [path for path, values in found.seen.items() if _are_numbers(values)]
-    columns = []
-    if found.format == "trl":
-        columns = [path for path in numeric if path not in ("step", "advantage", "prompt", "completion")]
-    elif found.format == "verl":
-        columns = ["score"]
-    elif found.format == "inspect":
-        columns = [path for path in numeric if path.startswith("scores.")]
-    elif found.format == "lm-eval":
-        metrics = dig(records[0], "metrics")
-        columns = [m for m in (("exact_match", "acc", "acc_norm") if metrics is ABSENT else metrics) if m in numeric]
-    return [{"name": _reward_name(column), "column": column} for column in columns]
 
 
 def _rewards_for(truths: list[Any]) -> list[dict[str, Any]]:

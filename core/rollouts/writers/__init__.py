@@ -1,0 +1,1 @@
+"""One module for each writer whose records need reshaping. `formats.py` lists them all."""
