@@ -28,7 +28,7 @@ class Conversations:
         rows = np.flatnonzero(has_tags | table["turns"].is_valid().to_numpy())
         chosen = table.select(["completion", "turns"]).take(rows)
         for row, text, turns in zip(
-            rows + self.rows, values(chosen, "completion"), values(chosen, "turns"), strict=True
+            (rows + self.rows).tolist(), values(chosen, "completion"), values(chosen, "turns"), strict=True
         ):
             own = [turn for turn in turns or [turn_from_text(text)] if turn["role"] == MODEL]
             if len(own) != 1:

@@ -129,7 +129,9 @@ def _tool_call(call: dict[str, Any], tool_names: dict[str, str]) -> dict[str, An
     function = call.get("function")
     flat = function if isinstance(function, dict) else call
     name = str(function if isinstance(function, str) else flat.get("name"))
-    given = next((flat[key] for key in ("arguments", "args", "input", "parameters", "action") if flat.get(key)), {})
+    given: Any = next(
+        (flat[key] for key in ("arguments", "args", "input", "parameters", "action") if flat.get(key)), {}
+    )
     arguments = _parsed(given)
     if identifier := call.get("call_id") or call.get("id"):
         tool_names[str(identifier)] = name

@@ -45,8 +45,8 @@ def read_eval(source: Source, reading: Reading) -> Iterator[Batch]:
                 return parse_json(_unpacked(file, archive, members[name]))
 
             names = sorted((n for n in members if n.startswith("samples/") and n.endswith(".json")), key=natural_order)
-            header = next((read(name) for name in ("header.json", "_journal/start.json") if name in members), {})
-            yield from _read_log(source.url, header, map(read, names), reading)
+            headers = [read(name) for name in ("header.json", "_journal/start.json") if name in members]
+            yield from _read_log(source.url, headers[0] if headers else {}, map(read, names), reading)
     except zipfile.BadZipFile as error:
         raise IncompleteError(f"{source.url} is not a whole Inspect log: {error}. Write it again.") from None
     except InputError:

@@ -61,7 +61,7 @@ def read_swift(batches: Iterator[Batch], settings: Shards, reading: Reading) -> 
                 continue
             if not table["prompt"]:
                 continue
-            step = str(table.get("step", table.get("gen_step"))[0])
+            step = str(table["step" if "step" in table else "gen_step"][0])
             content = {name: column for name, column in table.items() if name in ("prompt", "completion")}
             if content == previous:
                 repeats += 1

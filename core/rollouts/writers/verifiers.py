@@ -55,7 +55,8 @@ def read_results(batches: Iterator[Batch], settings: Shards, reading: Reading) -
 
 def _result(record: Record) -> Record:
     derived = {ERROR: record.get("error"), GROUP: record.get("group_id")}
-    if (example := first_of(record, "example_id", "id")) is not None:
+    # Early versions have an `id` instead, which counts blocks of rows whatever their prompts, so it is not used.
+    if (example := record.get("example_id")) is not None:
         # Each environment numbers its own examples.
         environment = first_of(record, "env_name", "task")
         is_named = isinstance(environment, str) and environment != "default"
