@@ -10,7 +10,10 @@ RELEASED = json.loads(Path(__file__).with_name("keys.json").read_text())
 
 # When you raise a job's version, add a line here, as in `"reward/use": (2, "Reads 1e3 as a number."),`.
 # The names are those under "jobs" in keys.json, which never changes. A job listed here may also gain fields.
-RAISED_VERSIONS = {}
+RAISED_VERSIONS = {
+    "rollouts": (2, "Keeps turns, steps and errors, and follows the trainer's groups."),
+    "shard": (2, "The same, for one shard."),
+}
 
 
 @pytest.fixture(scope="module")
