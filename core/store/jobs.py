@@ -83,6 +83,8 @@ class Job:
 class Stored(Job):
     """An artifact from an earlier run, known only by its id: what made it may be gone."""
 
+    step = "load"  # it is finished, so no task runs it
+
     def __init__(self, id: str, shows: Mapping[str, str] | None = None) -> None:
         kind, key = id.split("/")
         self.__dict__.update(kind=kind, key=key, shows=shows or {})
