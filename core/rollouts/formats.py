@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from posteval.core.config.inputs import Shards
+from posteval.core.config.inputs import Fields, Shards
 from posteval.core.records import Batch, Record
 from posteval.core.rollouts.reading import Reading, numeric_fields
 from posteval.core.rollouts.writers import inspect, lm_eval, openai, trl, verifiers, verl
@@ -117,8 +117,13 @@ FORMATS = {writer.name: writer for writer in _WRITERS}
 """In the order in which they are tried."""
 UNKNOWN = Format("mapped", lambda record: True, title="rollouts with mapped fields")
 
-MARKS = ("score", "advantage", "uid", "doc_id", "resps", "example_id", "reward", "messages", "step")
-"""Fields that readers look for besides the columns' own. They help to find a CSV file's header."""
+FIELD_NAMES = {
+    *Fields.model_fields,
+    *(path for known in _WRITERS for paths in known.fields.values() for path in paths),
+    *("score", "reward", "advantage", "uid", "example_id", "doc_id", "resps", "arguments", "filter", "metrics"),
+    *("messages", "choices", "response", "request", "responses_create_params"),
+}
+"""The fields that readers look for. They show which row of a CSV file is its header, and how to spell them."""
 
 
 def recognise(record: Record, settings: Shards) -> Format:

@@ -195,7 +195,12 @@ def _describe(readings: dict[str, Reading], out: Draft) -> None:
         shards={name: reading.rollouts for name, reading in readings.items()},
         rejected=len(rejects),
     )
-    out.notes += [f"{name}: {note}" for name, reading in readings.items() for note in reading.notes]
+    noted: dict[str, list[str]] = {}
+    for name, reading in readings.items():
+        for note in reading.notes:
+            noted.setdefault(note, []).append(name)
+    for note, (name, *others) in noted.items():
+        out.notes.append(f"{name} and {len(others)} more: {note}" if others else f"{name}: {note}")
     if not first.fields.keys() & {"sample_id", "prompt"}:
         out.notes.append("Rows have no id and no prompt, so checkpoints are paired by file, line and ground truth.")
     if rejects:

@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from posteval.core.config.inputs import Fields, Shards
+from posteval.core.config.inputs import Shards
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import BadRow, Batch, Record, cell_value, format_suffix, read_records
 from posteval.core.rollouts.fields import Columns, as_id, find_fields, own_columns, rejecting, written
-from posteval.core.rollouts.formats import FORMATS, MARKS, UNKNOWN, recognise
+from posteval.core.rollouts.formats import FIELD_NAMES, FORMATS, UNKNOWN, recognise
 from posteval.core.rollouts.paths import ABSENT, explode, lists_in, pick
 from posteval.core.rollouts.reading import DERIVED, GROUP, Reading
 from posteval.core.rollouts.table import COLUMNS, SHADOWED, as_table
@@ -25,8 +25,7 @@ def open_shard(source: Source, settings: Shards, reading: Reading) -> Iterator[B
     if format_suffix(source.name) == ".eval":
         reading.format = "inspect"
         return read_eval(source, reading)
-    expect = {path for known in FORMATS.values() for paths in known.fields.values() for path in paths}
-    expect |= {*Fields.model_fields, *MARKS, *(path for _, path in settings.fields if path)}
+    expect = FIELD_NAMES | {path for _, path in settings.fields if path}
     batches = read_records(source, expect=expect | {settings.join.on} if settings.join else expect, keep_bad=True)
     head = []
     for batch in batches:
@@ -37,7 +36,17 @@ def open_shard(source: Source, settings: Shards, reading: Reading) -> Iterator[B
         return iter(head)
     format = recognise(batch.records[0], settings)
     reading.format = None if format is UNKNOWN else format.name
-    return format.read(chain(head, batches), settings, reading)
+    batches = chain(head, batches)
+    if format is not UNKNOWN and (spelled := _in_another_case(batch.records[0], expect)):
+        batches = (
+            replace(b, records=[{spelled.get(k, k): v for k, v in r.items()} for r in b.records]) for b in batches
+        )
+    return format.read(batches, settings, reading)
+
+
+def _in_another_case(record: Record, names: set[str]) -> dict[str, str]:
+    """The record's keys that differ from a known name only in their letter case, with that name."""
+    return {key: key.lower() for key in record.keys() - names if key.lower() in names - record.keys()}
 
 
 def read_shard(source: Source, settings: Shards, joined: dict[str, Record], reading: Reading) -> Iterator[pa.Table]:

@@ -59,7 +59,7 @@ def _read_log(url: str, header: Record, samples: Iterable[Record], reading: Read
     if created := first_of(header, "eval.created"):
         what = [first_of(header, f"eval.{key}") for key in ("task", "task_args", "model", "solver", "solver_args")]
         reading.evaluation = json.dumps(what, sort_keys=True)
-        reading.attempt = f"{created} {first_of(header, 'stats.completed_at') or ''}"
+        reading.attempt = str(created)
     status = header.get("status", "started")
     if status == "started":
         reading.unfinished = f"{url}: Inspect has not finished this log. Wait for it, or run it again."
@@ -72,8 +72,14 @@ def _read_log(url: str, header: Record, samples: Iterable[Record], reading: Read
             f"Inspect reduced each sample's epochs by {' and '.join(map(str, reducers))}. Here each epoch is a "
             "rollout, and a sample's score is their mean."
         )
-    rows, first, errors = (_row(sample, first_of(header, "eval.task")) for sample in samples), 1, 0
-    while records := list(islice(rows, BATCH_ROWS)):
+
+    def rows() -> Iterator[Record]:
+        for sample in samples:  # `created` is in whole seconds, so the samples' times settle a tie
+            reading.attempt = max(reading.attempt, f"{created} {sample.get('started_at')}")
+            yield _row(sample, first_of(header, "eval.task"))
+
+    unread, first, errors = rows(), 1, 0
+    while records := list(islice(unread, BATCH_ROWS)):
         errors += sum(record[ERROR] is not None for record in records)
         yield Batch(url, "sample", range(first, first + len(records)), records)
         first += len(records)
