@@ -25,11 +25,10 @@ class Conversations:
 
     def add(self, table: pa.Table) -> None:
         has_tags = pl.Series(table["completion"]).str.contains("</tool_call>", literal=True).to_numpy()
-        rows = np.flatnonzero(has_tags | table["turns"].is_valid().to_numpy())
-        chosen = table.select(["completion", "turns"]).take(rows)
-        for row, text, turns in zip(
-            (rows + self.rows).tolist(), values(chosen, "completion"), values(chosen, "turns"), strict=True
-        ):
+        is_chosen = has_tags | table["turns"].is_valid().to_numpy()
+        chosen = table.select(["completion", "turns"]).filter(is_chosen)
+        rows = (np.flatnonzero(is_chosen) + self.rows).tolist()
+        for row, text, turns in zip(rows, values(chosen, "completion"), values(chosen, "turns"), strict=True):
             own = [turn for turn in turns or [turn_from_text(text)] if turn["role"] == MODEL]
             if len(own) != 1:
                 self.turns[row] = len(own)

@@ -10,7 +10,7 @@ from posteval.core.records import BadRow, Batch, cell_structure, cell_value
 from posteval.core.rollouts import details
 from posteval.core.rollouts.formats import Format
 from posteval.core.rollouts.messages import is_plain, turns_of, written_by_model
-from posteval.core.rollouts.paths import ABSENT, pick, spelled_as
+from posteval.core.rollouts.paths import ABSENT, dig, pick, spelled_as
 from posteval.core.rollouts.reading import DERIVED
 
 Columns = dict[str, list[Any]]
@@ -22,7 +22,7 @@ def find_fields(batch: Batch, keys: list[str], mapped: Fields, format: Format) -
     for name in _CONVERSIONS:
         given = getattr(mapped, name) or (mapped.turns if name == "completion" and name not in keys else None)
         paths = (spelled_as(path, keys) for path in ([given] if given else [*format.fields.get(name, ()), name]))
-        if path := next((p for p in paths if any(v is not ABSENT for v in pick(batch.records, p))), None):
+        if path := next((p for p in paths if _has(batch, keys, p)), None):
             fields[name] = path
         elif given:
             raise InputError(_no_field(batch, name, given, keys))
@@ -33,7 +33,7 @@ def find_fields(batch: Batch, keys: list[str], mapped: Fields, format: Format) -
             )
     for name in [name for name in details.CONVERSIONS if name != "error"]:  # a row that went well may have no error
         given = getattr(mapped, name)
-        if given and all(value is ABSENT for value in pick(batch.records, spelled_as(given, keys))):
+        if given and not _has(batch, keys, spelled_as(given, keys)):
             raise InputError(_no_field(batch, name, given, keys))
     return fields
 
@@ -74,6 +74,10 @@ def own_columns(batch: Batch, keys: list[str], fields: dict[str, str], mapped: F
     if problems:
         columns = {name: [v for i, v in enumerate(values) if i not in problems] for name, values in columns.items()}
     return rejecting(batch, problems), columns
+
+
+def _has(batch: Batch, keys: list[str], path: str) -> bool:
+    return path in keys or ("." in path and any(dig(record, path) is not ABSENT for record in batch.records))
 
 
 def _part_turns(completions: list[Any]) -> dict[int, Any]:

@@ -54,7 +54,8 @@ def test_each_can_be_mapped(load):
         {"role": "assistant", "content": "1"},
     ]
     row = {"prompt": "q", "ground_truth": 1, "chat": chat, "meta": {"it": 3, "why": "length", "n": 8, "oops": "OOM"}}
-    fields = 'turns = "chat", step = "meta.it", finish_reason = "meta.why", completion_tokens = "meta.n", error = "meta.oops"'
+    fields = 'turns = "chat", step = "meta.it", finish_reason = "meta.why", '
+    fields += 'completion_tokens = "meta.n", error = "meta.oops"'
     table = table_of(load({"a.jsonl": json.dumps(row)}, f"fields = {{ {fields} }}"), "rollouts")
     found = [values(table, name)[0] for name in ("completion", *DETAILS.names)]
     assert found == ["a\n1", chat, None, 3, "length", 8, "OOM"]
