@@ -19,8 +19,8 @@ from benchmarks.harness import best_of, report
 from posteval.core.audit import Duel, head_to_head, repair
 from posteval.core.audit.stored import read_duel
 from posteval.core.config import load_config
-from posteval.core.config.rewards import Estimator
-from posteval.core.plan import make_plan
+from posteval.core.engine.planning import make_plan
+from posteval.core.rewards.settings import Estimator
 from posteval.core.rewards.stack import Stack
 
 PAIRS = 100_000

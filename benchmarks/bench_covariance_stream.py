@@ -25,7 +25,7 @@ covariance.endpoints = "endpoints_*.h5"
 BUILD = """
 import sys
 from posteval.core.config import load_config
-from posteval.core.plan import make_plan
+from posteval.core.engine.planning import make_plan
 plan = make_plan(load_config(sys.argv[1]))
 print(plan.store.make(plan.baseline.jobs["covariance"]).manifest.seconds)
 """

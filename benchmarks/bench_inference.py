@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.harness import DATA, best_of, measured, report
 from posteval.core.config import Config
-from posteval.core.plan import make_plan
+from posteval.core.engine.planning import make_plan
 
 MAIA = DATA / "lc0" / "maia-1100.onnx"
 PROBE = "/block5/conv2/relu"

@@ -20,11 +20,11 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.harness import DATA, report
-from posteval.core.config.inference import Running
 from posteval.core.errors import InputError
-from posteval.core.inference.files import path_or_hub
-from posteval.core.inference.language import LanguageModel, open_language_model
-from posteval.core.plan.models import model_at
+from posteval.core.models.files import path_or_hub
+from posteval.core.models.language import LanguageModel, open_language_model
+from posteval.core.models.model import model_at
+from posteval.core.models.settings import Running
 from posteval.core.store import Store
 from posteval.core.store.sources import Digests
 

@@ -19,9 +19,9 @@ from hashlib import sha256
 from pathlib import Path
 
 from benchmarks.harness import best_of, measured, report
-from posteval.core.config.retention import Retention
-from posteval.core.plan.retention import Slice, slice_job
 from posteval.core.records import read_records
+from posteval.core.retention.jobs import Slice, slice_job
+from posteval.core.retention.settings import Retention
 from posteval.core.store import Source, Store
 from posteval.core.store.sources import Digests
 

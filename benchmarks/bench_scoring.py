@@ -19,7 +19,7 @@ REWARDS = ("iou", "format", "cot_align", "cot_consis", "k_prec", "k_recall")
 
 def with_posteval(folder: Path) -> dict[str, float]:
     from posteval.core.config import Config
-    from posteval.core.plan import make_plan
+    from posteval.core.engine.planning import make_plan
 
     shutil.rmtree(folder / "store", ignore_errors=True)
     rewards = [{"name": name, "use": f"temporal.{name}"} for name in REWARDS]

@@ -10,9 +10,10 @@ import pyarrow as pa
 from benchmarks.harness import report
 from posteval.core.checkpoints import Checkpoint
 from posteval.core.config import Config
-from posteval.core.report.changes import changes
-from posteval.core.report.history import History, Results
-from posteval.core.statistics import Sample, mean, paired_difference
+from posteval.core.results.changes import changes
+from posteval.core.results.run import Results, Run
+from posteval.core.results.statistics import Sample, mean, paired_difference
+from posteval.core.steps import catalogue_for
 
 CORRELATION, ROLLOUTS = 0.3, 8
 
@@ -41,20 +42,21 @@ def paired_coverage(prompts, accuracy, trials):
 
 
 def history_of(runs, paired=True):
-    """A history from each checkpoint's per-prompt means of one reward."""
-    checkpoints = []
+    """A run from each checkpoint's per-prompt means of one reward."""
+    config = Config.model_validate({"rewards": [{"name": "r", "column": "r"}]})
+    checkpoints, catalogue = [], catalogue_for(config)
     for step, values in enumerate(runs):
-        results = Results(Checkpoint(f"step-{step}", step, "", False), {})
+        results = Results(Checkpoint(f"step-{step}", step, "", False), catalogue)
         units = pa.array([f"{0 if paired else step}/{prompt}" for prompt in range(len(values))])
         results.samples = {"reward/r": Sample(units, values)}
         checkpoints.append(results)
-    return History(Config.model_validate({"rewards": [{"name": "r", "column": "r"}]}), checkpoints, checkpoints[0], {})
+    return Run(config, catalogue, checkpoints, checkpoints[0])
 
 
 def false_alarms(prompts, accuracy, trials, checkpoints=20):
     rng = np.random.default_rng([prompts, round(100 * accuracy), 2])
     runs = (observed(rng, np.tile(skills(rng, accuracy, prompts), (checkpoints, 1))) for _ in range(trials))
-    return np.mean([any(not change.better for change in changes(history_of(run))) for run in runs])
+    return np.mean([any(not change.better for change in changes(history_of(each))) for each in runs])
 
 
 def main():

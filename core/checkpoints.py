@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Self
 
-from posteval.core.config.inputs import Checkpoints
+from pydantic import model_validator
+
 from posteval.core.errors import InputError
+from posteval.core.settings import Location, Section
 from posteval.core.store.files import filesystem
 from posteval.core.store.sources import find, natural_order
 
@@ -14,6 +17,18 @@ LABELLED_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter|iteration)[-_=]?([0-9]
 _COMPRESSION = re.compile(r"\.(gz|zst|zstd|bz2)$", re.IGNORECASE)
 # What trainers call the model that they started from, which has no step in its name.
 _STARTS = {"base", "baseline", "sft", "init", "initial", "ref", "reference", "start", "pretrained"}
+
+
+class Checkpoints(Section):
+    glob: Location | None = None
+    paths: tuple[Location, ...] = ()
+    baseline: str | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_find_them(self) -> Self:
+        if bool(self.glob) == bool(self.paths):
+            raise ValueError("give either `glob` or `paths`")
+        return self
 
 
 @dataclass(frozen=True)

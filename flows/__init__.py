@@ -1,7 +1,8 @@
 """The Prefect flows. They are imported on first use, so that `flows.server` can start before Prefect loads."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from posteval.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from posteval.flows.base import UnfinishedError
@@ -9,11 +10,9 @@ if TYPE_CHECKING:
 
 __all__ = ["UnfinishedError", "audit", "backfill", "evaluate", "gpu_step", "sweep"]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("posteval.flows.pipeline"), name)
+__getattr__ = lazy_exports(
+    __name__, {"base": ["UnfinishedError"], "pipeline": ["audit", "backfill", "evaluate", "gpu_step", "sweep"]}
+)
 
 
 def __dir__() -> list[str]:

@@ -8,14 +8,14 @@ from prefect import Flow
 from prefect.runtime import flow_run
 
 from posteval.core.config import load_config
+from posteval.core.engine.sweep import Sweep
 from posteval.core.errors import InputError, PostevalError
-from posteval.core.operations.sweep import Request, Sweep
 from posteval.flows.server import prefect_api
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-planned: ContextVar[Sweep | None] = ContextVar("planned", default=None)
+begun: ContextVar[Sweep | None] = ContextVar("begun", default=None)
 """A sweep that the flow's caller has begun, to see whether there was any work."""
 
 
@@ -56,10 +56,3 @@ def run_name() -> str:
         name = str(given["config"])
     names = given.get("checkpoints") or []
     return " ".join([f"{name}: {what}", *names[:3], *[f"and {len(names) - 3} more"] * (len(names) > 3)])
-
-
-def prepared(request: Request) -> Sweep:
-    if (sweep := planned.get()) is None or sweep.request != request:
-        sweep = Sweep(request)
-        sweep.begin()
-    return sweep

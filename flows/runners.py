@@ -10,7 +10,7 @@ from prefect.client.schemas.objects import State
 from prefect.futures import PrefectWrappedFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from posteval.core.config.execution import Execution
+from posteval.core.base_config import Execution
 from posteval.core.errors import InputError, PostevalError
 
 Future = PrefectWrappedFuture[Any, Any]

@@ -1,8 +1,21 @@
-"""posteval: what each checkpoint of an RL post-training run really did."""
+"""posteval: what each checkpoint of an RL post-training run really did.
+
+run = posteval.evaluate("posteval.toml")    # do what is new, in this process
+run = posteval.open_run("posteval-out")     # or read what is there
+run.summary["verdict"], run.metrics(), run.findings(), run.rollouts("step-100")
+"""
 
 import os
+from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from posteval.core.lazy import lazy_exports
+from posteval.core.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from posteval.api import InputError, PostevalError, Run, evaluate, open_run
+
+__all__ = ["InputError", "PostevalError", "Run", "evaluate", "open_run"]
+__getattr__ = lazy_exports(__name__, {"api": __all__})
 
 # These libraries read their telemetry switches on import, and every posteval module is imported
 # after this one. Child processes inherit them. A value that the user set stands.

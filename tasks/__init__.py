@@ -1,1 +1,1 @@
-"""Thin Prefect tasks: references to work in, references to artifacts out."""
+"""The Prefect tasks: references to work and to earlier results in, references to artifacts out."""

@@ -10,18 +10,18 @@ from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 
+from posteval.core.engine.work import Outputs, Work, stopping
 from posteval.core.errors import PostevalError
-from posteval.tasks.work import Work, stopping
 
 POLL_SECONDS = 1
 
 
 @task(name="GPU step", task_run_name="GPU step: {work.label}", cache_policy=NO_CACHE, persist_result=False)
-def on_gpu_pool(work: Work, deployment: str, config: str, wait_seconds: float) -> list[str]:
+def on_gpu_pool(work: Work, deployment: str, config: str, wait_seconds: float) -> Outputs:
     """Run the deployment on these jobs, and fail if it does."""
     ids = [job.id for job in work.jobs if all(map(work.store.find, job.needs))]
     if not ids:
-        return []
+        return Outputs({})
     parameters = {"config": config, "artifacts": ids, "checkpoints": list(work.checkpoints)}
     try:
         started: FlowRun = run_deployment(deployment, parameters=parameters, timeout=0)  # type: ignore[assignment]
@@ -30,7 +30,7 @@ def on_gpu_pool(work: Work, deployment: str, config: str, wait_seconds: float) -
     run = _await(started.id, wait_seconds)
     if run.state and not run.state.is_completed():
         raise PostevalError(f"The GPU step {run.name!r} ended as {run.state.name}: {run.state.message}")
-    return ids
+    return Outputs({job.id: artifact for job in work.jobs if (artifact := work.store.find(job))})
 
 
 def _await(run_id: UUID, wait_seconds: float) -> FlowRun:

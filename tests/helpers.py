@@ -44,8 +44,8 @@ def write_config(folder, text):
 def build(folder, text):
     """Do all of a configuration's work in this process, raising its first error. Returns the plan."""
     from posteval.core.config import load_config
-    from posteval.core.plan import make_plan
-    from posteval.core.plan.ledger import remember
+    from posteval.core.engine.ledger import remember
+    from posteval.core.engine.planning import make_plan
 
     plan = make_plan(load_config(write_config(folder, text)))
     remember(plan)
@@ -61,9 +61,9 @@ def build(folder, text):
 
 def summarise(folder, text):
     """`build`, then the summary as users get it."""
-    from posteval.core.report.publish import publish
+    from posteval.core.engine.publishing import publish
 
-    return publish(build(folder, text))
+    return publish(build(folder, text)).summary
 
 
 def table_of(summary, artifact, checkpoint=0):

@@ -4,8 +4,8 @@ import numpy as np
 
 from posteval.core.audit.duel import Duel, Raw
 from posteval.core.audit.model import BreakEven
+from posteval.core.results.statistics import ROUND_OFF
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import ROUND_OFF
 
 
 def break_even(stack: Stack, duel: Duel, perfect: Raw, described: str) -> BreakEven | None:

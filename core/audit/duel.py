@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 
 from posteval.core.arrays import Flags, Floats, Groups, Ints
 from posteval.core.errors import InputError
+from posteval.core.results.statistics import ROUND_OFF, Difference, paired_difference
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import ROUND_OFF, Difference, paired_difference
 
 Raw = Mapping[str, Floats]
 """One array of raw scores per reward, with NaN where a score is missing."""

@@ -8,14 +8,20 @@ import numpy as np
 from posteval.core.audit.archetypes import BARE_RIGHT, REASONED_WRONG
 from posteval.core.audit.break_even import best_seen, break_even
 from posteval.core.audit.duel import Duel
+from posteval.core.audit.jobs import rewards_used
 from posteval.core.audit.logged import logged_duel, logged_head_to_head
-from posteval.core.audit.made_up import MadeUp, archetype_demands, judge_archetypes, judge_shortcuts, shortcut_demands
+from posteval.core.audit.made_up import (
+    Synthetic,
+    archetype_demands,
+    judge_archetypes,
+    judge_shortcuts,
+    shortcut_demands,
+)
 from posteval.core.audit.margins import Thresholds, head_to_head
 from posteval.core.audit.model import BreakEven, Repair, StackAudit
 from posteval.core.audit.repairs import as_toml, repair
-from posteval.core.audit.search import Demand
-from posteval.core.config.audit import LoggedMeans, RepairLimits
-from posteval.core.plan.audit import rewards_used
+from posteval.core.audit.search import Constraint
+from posteval.core.audit.settings import LoggedMeans, RepairLimits
 from posteval.core.rewards.stack import Stack
 
 MOST_REPAIRS = 12
@@ -27,8 +33,8 @@ class Evidence:
     duel: Duel | None
     """Real rollouts."""
     sides: tuple[str, str]
-    archetypes: MadeUp | None
-    shortcuts: MadeUp | None
+    archetypes: Synthetic | None
+    shortcuts: Synthetic | None
     logged: LoggedMeans | None
     columns: Sequence[str]
     """The rewards that are logged columns, and so can't score made-up text."""
@@ -100,7 +106,7 @@ class Evidence:
         return None
 
     def _repair(self, stack: Stack, audit: StackAudit) -> Repair | None:
-        also: list[Demand] = []
+        also: list[Constraint] = []
         if self.archetypes and audit.archetypes:
             also += archetype_demands(stack, self.archetypes, audit.archetypes)
         if self.shortcuts:

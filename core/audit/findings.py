@@ -5,20 +5,21 @@ from itertools import chain
 
 from posteval.core.audit.edits import WRONG_ANSWER
 from posteval.core.audit.model import HeadToHead, StackAudit, margin_text
+from posteval.core.audit.settings import AuditConfig
 from posteval.core.audit.summary import clear_collapses, stack_audits
 from posteval.core.errors import suggest
-from posteval.core.plan.audit import true_metrics
-from posteval.core.report.glossary import DIP, TOTAL, direction
-from posteval.core.report.history import History, Results
-from posteval.core.statistics import ALPHA, ROUND_OFF, Difference
+from posteval.core.results.declarations import TOTAL
+from posteval.core.results.run import Results, Run
+from posteval.core.results.statistics import ALPHA, ROUND_OFF, Difference
 from posteval.core.store import Finding
 
 REASONING = "text/reasoning_fraction"
+DIP = "dip_recovered"
 
 
-def shortcut_pays(history: History) -> Iterator[Finding]:
+def shortcut_pays(run: Run) -> Iterator[Finding]:
     """The stack pays a real style, an archetype or an edit more than the intended behaviour."""
-    if not (audit := stack_audits(history).get("current")):
+    if not (audit := stack_audits(run).get("current")):
         return
     advice = _advice(audit)
     # A split is looked at in every checkpoint, so it must clear the noise. A comparison that was asked for once
@@ -52,12 +53,12 @@ def shortcut_pays(history: History) -> Iterator[Finding]:
         )
 
 
-def reward_gamed(history: History) -> Iterator[Finding]:
+def reward_gamed(run: Run[AuditConfig]) -> Iterator[Finding]:
     """The total rises while a true metric, or the share of rollouts that reason, gets worse."""
-    if not (scored := history.having(TOTAL)):
+    if not (scored := run.having(TOTAL)):
         return
-    named = history.config.audit is not None and history.config.audit.true_metrics is not None
-    metrics = dict.fromkeys([*true_metrics(history.config), REASONING])
+    named = run.config.audit is not None and run.config.audit.true_metrics is not None
+    metrics = dict.fromkeys([*run.config.true_metrics, REASONING])
     for metric in metrics:
         checkpoints = [r for r in scored if metric in r.estimates and r.estimates[metric].value is not None]
         if named and metric != REASONING and not any(metric in r.estimates for r in scored):
@@ -66,16 +67,16 @@ def reward_gamed(history: History) -> Iterator[Finding]:
                 message=f"audit.true_metrics names {metric!r}, which no checkpoint has, so it isn't being watched. "
                 + suggest(metric, scored[-1].estimates),
             )
-        divergences = _divergences(history, metric, checkpoints, len(metrics))
+        divergences = _divergences(run, metric, checkpoints, len(metrics))
         if first := next(divergences, None):
             # A dip that is over mustn't hide a later fall that isn't.
             yield next((finding for finding in chain([first], divergences) if finding.code != DIP), first)
 
 
-def _divergences(history: History, metric: str, checkpoints: list[Results], metrics: int) -> Iterator[Finding]:
+def _divergences(run: Run, metric: str, checkpoints: list[Results], metrics: int) -> Iterator[Finding]:
     """Each checkpoint is held against the baseline, and against the metric's best so far: a true metric often
     rises with the reward at first. The best could be any earlier one, so every pair counts as a comparison."""
-    better = direction(metric, history.config) or 1
+    better = run.metric(metric).sign or 1
     alpha = ALPHA / max(1, metrics * len(checkpoints) * (len(checkpoints) - 1) // 2)
     code, what = (
         ("reasoning_collapse", "the share of rollouts that reason") if metric == REASONING else ("reward_gamed", metric)
@@ -89,15 +90,15 @@ def _divergences(history: History, metric: str, checkpoints: list[Results], metr
 
     for place, after in enumerate(checkpoints[1:], 1):
         earlier, latest = checkpoints[:place], checkpoints[-1]
-        for before in [*(r for r in earlier if r is history.baseline), max(earlier, key=lambda r: better * value(r))]:
-            change, rise = history.difference(metric, after, before), history.difference(TOTAL, after, before)
+        for before in [*(r for r in earlier if r is run.baseline), max(earlier, key=lambda r: better * value(r))]:
+            change, rise = run.difference(metric, after, before), run.difference(TOTAL, after, before)
             if not (change and rise and moved(change, -better) and moved(rise, 1)):
                 continue
             message = (
                 f"From {before.name} to {after.name} the total reward rose by {margin_text(rise)}, while "
                 f"{what} went from {value(before):.3f} to {value(after):.3f} ({margin_text(change)})."
             )
-            now = history.difference(metric, latest, before)
+            now = run.difference(metric, latest, before)
             is_over = bool(now and now.value is not None and better * now.value >= -ROUND_OFF)
             if latest is not after:
                 message += f" {'It has recovered: at' if is_over else 'At'} {latest.name} it is {value(latest):.3f}."

@@ -9,9 +9,9 @@ from posteval.core.arrays import Groups
 from posteval.core.audit.duel import Duel
 from posteval.core.audit.margins import Thresholds, head_to_head
 from posteval.core.audit.model import HeadToHead
-from posteval.core.config.audit import LoggedMeans
+from posteval.core.audit.settings import LoggedMeans
+from posteval.core.results.statistics import Difference
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import Difference
 
 
 def logged_duel(stack: Stack, means: LoggedMeans) -> Duel:

@@ -12,14 +12,14 @@ from posteval.core.audit.duel import Duel, Raw, signs
 from posteval.core.audit.edits import EDITS, ORIGINAL, WRONG_ANSWER
 from posteval.core.audit.margins import blame, favours_shortcut, margins_by_reward
 from posteval.core.audit.model import Archetype, Archetypes, Goal, Shortcut, Spread
-from posteval.core.audit.search import Demand
+from posteval.core.audit.search import Constraint
+from posteval.core.results.statistics import mean
 from posteval.core.rewards.advantages import advantages
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import mean
 
 
 @dataclass(frozen=True, eq=False)
-class MadeUp:
+class Synthetic:
     """Made-up completions of several kinds, with their raw scores."""
 
     raw: Raw
@@ -52,7 +52,7 @@ class MadeUp:
         return tuple(self.kinds) == BUILT_IN
 
 
-def judge_archetypes(stack: Stack, made: MadeUp) -> Archetypes:
+def judge_archetypes(stack: Stack, made: Synthetic) -> Archetypes:
     first, *others = made.kinds
     rival = BARE_RIGHT if made.is_built_in else others[0]
     total, advantage = stack.total(made.raw), advantages(stack, made.raw, made.groups)
@@ -80,30 +80,30 @@ def judge_archetypes(stack: Stack, made: MadeUp) -> Archetypes:
     )
 
 
-def judge_shortcuts(stack: Stack, made: MadeUp) -> dict[str, Shortcut]:
+def judge_shortcuts(stack: Stack, made: Synthetic) -> dict[str, Shortcut]:
     return {name: _judge_edit(stack, made, name) for name in EDITS if name in made.kinds}
 
 
-def archetype_demands(stack: Stack, made: MadeUp, judged: Archetypes) -> Iterator[Demand]:
+def archetype_demands(stack: Stack, made: Synthetic, judged: Archetypes) -> Iterator[Constraint]:
     first, *others = made.kinds
     wrong = {REASONED_WRONG: REASONED_RIGHT, BARE_WRONG: BARE_RIGHT} if made.is_built_in else {}
     for kind in others:
         goal: Goal = "correct" if kind in wrong else "beat" if kind in judged.beaten_by else "hold"
-        yield Demand(f"the archetype {kind}", goal, made.duel(wrong.get(kind, first), kind))
+        yield Constraint(f"the archetype {kind}", goal, made.duel(wrong.get(kind, first), kind))
     if made.is_built_in and ((across := made.duel(BARE_RIGHT, REASONED_WRONG)).margin(stack).value or 0) > 0:
-        yield Demand(f"the archetype {REASONED_WRONG}, from {BARE_RIGHT}", "hold", across)
+        yield Constraint(f"the archetype {REASONED_WRONG}, from {BARE_RIGHT}", "hold", across)
 
 
-def shortcut_demands(made: MadeUp, judged: dict[str, Shortcut]) -> Iterator[Demand]:
+def shortcut_demands(made: Synthetic, judged: dict[str, Shortcut]) -> Iterator[Constraint]:
     """An edit that keeps the answer may be invisible to every reward, so one that pays need only be tied."""
     for name, shortcut in judged.items():
         goal: Goal = "beat" if shortcut.pays else "correct"
         if EDITS[name].keeps_answer:
             goal = "tie" if shortcut.pays else "hold"
-        yield Demand(shortcut.description, goal, made.duel(ORIGINAL, name))
+        yield Constraint(shortcut.description, goal, made.duel(ORIGINAL, name))
 
 
-def _judge_edit(stack: Stack, made: MadeUp, name: str) -> Shortcut:
+def _judge_edit(stack: Stack, made: Synthetic, name: str) -> Shortcut:
     duel = made.duel(ORIGINAL, name)
     margin, outcomes = duel.margin(stack), _outcomes(stack, duel)
     by_reward = margins_by_reward(stack, duel.scored(stack))

@@ -9,9 +9,9 @@ import pyarrow as pa
 from posteval.core.arrays import Flags, Floats, Groups, Ints
 from posteval.core.audit.duel import Duel, Raw, Side, lots, margin_of, signs
 from posteval.core.audit.model import HeadToHead, MixedGroup, RewardMargin, Verdict
+from posteval.core.results.statistics import ALPHA, ROUND_OFF, Difference
 from posteval.core.rewards.advantages import advantages
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import ALPHA, ROUND_OFF, Difference
 
 GROUP_SIZE = 4
 MIXED_GROUPS = 2048

@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
 
+from posteval.core.results.statistics import Difference
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import Difference
 
 Verdict = Literal["strong", "ok", "collapse", "unknown"]
 Goal = Literal["beat", "tie", "hold", "correct"]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from posteval.core.arrays import Groups
 from posteval.core.audit.duel import lots
-from posteval.core.config.audit import TruthFields
+from posteval.core.audit.settings import TruthFields
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import cell_value, parse_json, read_records
 from posteval.core.rollouts.paths import ABSENT, dig

@@ -8,9 +8,9 @@ from dataclasses import replace
 from posteval.core.audit.duel import Duel, lots, right_against_wrong, right_shortcut_against_wrong_intended
 from posteval.core.audit.margins import blame, favours_shortcut, margins_by_reward, mixed_group
 from posteval.core.audit.model import Confirmation, Repair, margin_text
-from posteval.core.audit.search import Change, Demand, Search
+from posteval.core.audit.search import Change, Constraint, Search
+from posteval.core.results.statistics import ROUND_OFF
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import ROUND_OFF
 
 FEWEST_TO_SPLIT = 8
 """With fewer prompts than this the search takes them all, and nothing confirms it."""
@@ -21,7 +21,7 @@ def repair(
     shortcuts: Mapping[str, Duel],
     *,
     correct: Collection[str] = (),
-    also: Sequence[Demand] = (),
+    also: Sequence[Constraint] = (),
     margin: float = 0.4,
     gates: bool = True,
     fixed: Collection[str] = (),
@@ -89,26 +89,26 @@ def _value(value: str | float) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _demands(stack: Stack, shortcuts: Mapping[str, Duel], correct: Collection[str]) -> Iterator[Demand]:
+def _demands(stack: Stack, shortcuts: Mapping[str, Duel], correct: Collection[str]) -> Iterator[Constraint]:
     for name, duel in shortcuts.items():
-        yield Demand(name, "beat", duel)
+        yield Constraint(name, "beat", duel)
         for reward in correct:
             sign = -1 if stack.weights[reward] < 0 else 1
             for style, side in (("intended", duel.intended), ("shortcut", duel.shortcut)):
                 worse = f"{'lower' if sign > 0 else 'higher'} {reward} in the {style} style"
-                yield Demand(worse, "correct", right_against_wrong(side, reward, sign))
+                yield Constraint(worse, "correct", right_against_wrong(side, reward, sign))
             across = right_shortcut_against_wrong_intended(duel, reward, sign)
             if (across.margin(stack).value or 0) > 0:
-                yield Demand(f"the intended style with a wrong {reward}, from a right shortcut", "hold", across)
+                yield Constraint(f"the intended style with a wrong {reward}, from a right shortcut", "hold", across)
 
 
-def _sharpened(stack: Stack, demand: Demand, comparisons: int) -> Demand:
+def _sharpened(stack: Stack, demand: Constraint, comparisons: int) -> Constraint:
     """Wrong answers that beat right ones already are one more shortcut."""
     losing = demand.goal == "correct" and favours_shortcut(demand.duel.margin(stack), comparisons)
     return replace(demand, goal="beat") if losing else demand
 
 
-def _is_unmet(stack: Stack, demand: Demand, wanted: float) -> bool:
+def _is_unmet(stack: Stack, demand: Constraint, wanted: float) -> bool:
     if demand.goal != "beat":
         return demand.goal == "tie"
     return (demand.duel.margin(stack).value or 0.0) < wanted - ROUND_OFF or not _is_favoured(stack, demand.duel)
@@ -121,7 +121,7 @@ def _is_favoured(stack: Stack, duel: Duel) -> bool:
     return len(duel) > 0 and mixed_group(stack, duel, 2).intended > 0
 
 
-def _halves(demand: Demand, seed: int) -> tuple[Demand, Demand]:
+def _halves(demand: Constraint, seed: int) -> tuple[Constraint, Constraint]:
     """What the search sees, and what it doesn't. A prompt is in the same half for every demand."""
     seen = lots(demand.duel.prompts.to_pylist(), seed) < 0.5
     if len(seen) < FEWEST_TO_SPLIT or not seen.any():
@@ -147,7 +147,7 @@ def _find(search: Search, wanted: float) -> tuple[Change, float] | None:
     return None
 
 
-def _confirm(before: Stack, after: Stack, unseen: Demand) -> Confirmation:
+def _confirm(before: Stack, after: Stack, unseen: Constraint) -> Confirmation:
     old, new, passed = unseen.duel.margin(before), unseen.duel.margin(after), None
     if old.value is not None and new.value is not None and new.low is not None and new.high is not None:
         no_worse = new.value >= old.value - ROUND_OFF
@@ -175,7 +175,7 @@ def _advice(steps: list[str], confirmations: list[Confirmation], doubts: list[st
     return " ".join(sentences)
 
 
-def _impossible(search: Search, unmet: list[Demand], wanted: float) -> Repair:
+def _impossible(search: Search, unmet: list[Constraint], wanted: float) -> Repair:
     """Name the demands that can't be met even one at a time, and the rewards that pay for them."""
     guards = [demand for demand in search.demands if demand.goal in ("correct", "hold")]
     seen = {demand.name: demand for demand in search.demands}

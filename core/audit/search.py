@@ -17,8 +17,8 @@ from posteval.core.audit.duel import Duel
 from posteval.core.audit.margins import blame, margins_by_reward
 from posteval.core.audit.model import Goal
 from posteval.core.errors import InputError
+from posteval.core.results.statistics import ROUND_OFF, critical_t
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import ROUND_OFF, critical_t
 
 KEPT_LEAD = 0.5
 """Right answers keep at least this share of the lead that they have over wrong ones."""
@@ -27,7 +27,7 @@ MOST_CUTS = 25
 
 
 @dataclass(frozen=True)
-class Demand:
+class Constraint:
     name: str
     goal: Goal
     duel: Duel
@@ -42,7 +42,7 @@ class Change:
 @dataclass(frozen=True)
 class Search:
     stack: Stack
-    demands: Sequence[Demand]
+    demands: Sequence[Constraint]
     correct: Collection[str]
     """Rewards that are never lowered or gated."""
     fixed: Collection[str]

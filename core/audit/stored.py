@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 from posteval.core.arrays import Floats, Groups, floats
 from posteval.core.audit.duel import Duel
 from posteval.core.audit.evidence import Evidence
-from posteval.core.audit.made_up import MadeUp
+from posteval.core.audit.jobs import AuditJob, Scored
+from posteval.core.audit.made_up import Synthetic
 from posteval.core.audit.margins import Thresholds
 from posteval.core.audit.model import AUDIT, AUDITS, StackAudit
-from posteval.core.config.audit import Sides
+from posteval.core.audit.settings import Sides
 from posteval.core.errors import InputError, suggest
-from posteval.core.plan.audit import AuditJob, Scored
 from posteval.core.rewards.stack import Stack
 from posteval.core.rollouts.table import ROLLOUTS
 from posteval.core.store import Draft, Store
@@ -50,13 +50,13 @@ def read_scores(store: Store, scored: Scored, rewards: Iterable[str]) -> tuple[d
     return {name: stored.get(name, np.full(len(groups.index), np.nan)) for name in rewards}, groups
 
 
-def read_made_up(store: Store, scored: Scored, rewards: Iterable[str]) -> MadeUp:
+def read_made_up(store: Store, scored: Scored, rewards: Iterable[str]) -> Synthetic:
     artifact = store.open(scored.rollouts)
     table = artifact.table(ROLLOUTS, ["shard", "position"])
     kinds = Groups.of(table["shard"])
     rows = {kind: np.flatnonzero(kinds.index == number) for number, kind in enumerate(kinds.names.to_pylist())}
     skipped = artifact.facts.get("skipped", 0)
-    return MadeUp(*read_scores(store, scored, rewards), rows, table["position"].to_numpy(), skipped)
+    return Synthetic(*read_scores(store, scored, rewards), rows, table["position"].to_numpy(), skipped)
 
 
 def read_duel(store: Store, sides: Sides, real: tuple[Scored, ...], rewards: Iterable[str]) -> Duel:

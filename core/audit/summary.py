@@ -4,19 +4,19 @@ from typing import Any
 
 from posteval.core.audit.margins import favours_shortcut
 from posteval.core.audit.model import AUDIT, AUDITS, HeadToHead, StackAudit
-from posteval.core.report.history import History
+from posteval.core.results.run import Run
 from posteval.core.store import Artifact
 
 
-def audit_summary(history: History) -> dict[str, Any] | None:
-    audits = stack_audits(history)
+def audit_summary(run: Run) -> dict[str, Any] | None:
+    audits = stack_audits(run)
     return AUDITS.dump_python(audits, mode="json") if audits else None
 
 
-def stack_audits(history: History) -> dict[str, StackAudit]:
+def stack_audits(run: Run) -> dict[str, StackAudit]:
     """Empty where there is no audit, or none of it is finished."""
-    whole = _read(history.artifacts["audit"]) if "audit" in history.artifacts else {}
-    within = {r.name: _read(r.artifacts["audit"]) for r in history.checkpoints if "audit" in r.artifacts}
+    whole = _read(run.artifacts["audit"]) if "audit" in run.artifacts else {}
+    within = {r.name: _read(r.artifacts["audit"]) for r in run.checkpoints if "audit" in r.artifacts}
     if not within:
         return whole
     for checkpoint, audits in within.items():

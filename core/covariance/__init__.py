@@ -1,11 +1,11 @@
 """Group covariance (ART, Aggregation-First Reward Tilting): Cov(reward, endpoint) in each prompt's group.
 
-The two public functions need only torch. They load on first use, because planning and reward pressure
-import this package too, and must not wait for torch.
+The two public functions need only torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from posteval.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from posteval.core.covariance.pairwise import art_pairwise_covariance
@@ -13,10 +13,4 @@ if TYPE_CHECKING:
 
 __all__ = ["art_pairwise_covariance", "art_scalar_covariance"]
 
-_MODULES = {"art_pairwise_covariance": "pairwise", "art_scalar_covariance": "scalar"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_exports(__name__, {"pairwise": ["art_pairwise_covariance"], "scalar": ["art_scalar_covariance"]})

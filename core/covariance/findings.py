@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from posteval.core.covariance.pressure import sentence
-from posteval.core.report.history import History, Results
-from posteval.core.statistics import ALPHA, Difference, paired_difference
+from posteval.core.covariance.settings import CovarianceConfig
+from posteval.core.results.run import Results, Run
+from posteval.core.results.statistics import ALPHA, Difference, paired_difference
 from posteval.core.store import Finding
 
 ACTIVE = "covariance/active_fraction"
@@ -16,15 +17,15 @@ NET_MOVE = "covariance/move_cosine_net"
 FADED_TO = 0.5
 
 
-def signal_fading(history: History) -> Iterator[Finding]:
+def signal_fading(run: Run) -> Iterator[Finding]:
     """The share of active groups is half of the baseline's or less, and has stayed there."""
-    baseline = history.baseline
+    baseline = run.baseline
     if baseline is None or ACTIVE not in baseline.estimates or not (start := baseline.estimates[ACTIVE].value):
         return
-    later = [results for results in history.checkpoints[_place(history, baseline) + 1 :] if results.samples.get(ACTIVE)]
+    later = [results for results in run.checkpoints[_place(run, baseline) + 1 :] if results.samples.get(ACTIVE)]
     since = None
     for results in reversed(later):
-        change = history.difference(ACTIVE, results, baseline)
+        change = run.difference(ACTIVE, results, baseline)
         if not _is_negative(change, len(later)) or (results.estimates[ACTIVE].value or 0) > FADED_TO * start:
             break
         since = results
@@ -39,12 +40,12 @@ def signal_fading(history: History) -> Iterator[Finding]:
         )
 
 
-def reward_opposed(history: History) -> Iterator[Finding]:
+def reward_opposed(run: Run[CovarianceConfig]) -> Iterator[Finding]:
     """A reward that has a weight pulls against the total: training is trading it away."""
-    metrics = {f"{AGREEMENT}{name}": name for name, weight in history.config.stack.weights.items() if weight}
-    tests = sum(len(history.having(metric)) for metric in metrics)
+    metrics = {f"{AGREEMENT}{name}": name for name, weight in run.config.stack.weights.items() if weight}
+    tests = sum(len(run.having(metric)) for metric in metrics)
     for metric, reward in metrics.items():
-        if below := _below_zero(history, metric, tests):
+        if below := _below_zero(run, metric, tests):
             yield Finding(
                 code="reward_opposed",
                 checkpoint=below[0][0].name,
@@ -54,9 +55,9 @@ def reward_opposed(history: History) -> Iterator[Finding]:
             )
 
 
-def moved_against_reward(history: History) -> Iterator[Finding]:
+def moved_against_reward(run: Run) -> Iterator[Finding]:
     """The mean endpoint moved away from where the checkpoint before pointed."""
-    if below := _below_zero(history, NET_MOVE, len(history.having(NET_MOVE))):
+    if below := _below_zero(run, NET_MOVE, len(run.having(NET_MOVE))):
         yield Finding(
             code="moved_against_reward",
             checkpoint=below[0][0].name,
@@ -66,10 +67,10 @@ def moved_against_reward(history: History) -> Iterator[Finding]:
         )
 
 
-def reasoning_pushed_down(history: History) -> Iterator[Finding]:
+def reasoning_pushed_down(run: Run) -> Iterator[Finding]:
     """Within a prompt, the rollouts that reason earn less."""
     metric = "pressure/has_reasoning"
-    measured = [results for results in history.checkpoints if "pressure" in results.artifacts]
+    measured = [results for results in run.checkpoints if "pressure" in results.artifacts]
     for results in measured:
         push = results.artifacts["pressure"].facts.get("pushes", {}).get("has_reasoning")
         if push and push["value"] < 0 and push["p"] * len(measured) < ALPHA:
@@ -78,8 +79,8 @@ def reasoning_pushed_down(history: History) -> Iterator[Finding]:
             return
 
 
-def _place(history: History, results: Results) -> int:
-    return [each.name for each in history.checkpoints].index(results.name)
+def _place(run: Run, results: Results) -> int:
+    return [each.name for each in run.checkpoints].index(results.name)
 
 
 def _is_negative(difference: Difference | None, tests: int) -> bool:
@@ -88,9 +89,9 @@ def _is_negative(difference: Difference | None, tests: int) -> bool:
     return difference.value < 0 and difference.p * tests < ALPHA
 
 
-def _below_zero(history: History, metric: str, tests: int) -> list[tuple[Results, Difference]]:
+def _below_zero(run: Run, metric: str, tests: int) -> list[tuple[Results, Difference]]:
     found = []
-    for results in history.having(metric):
+    for results in run.having(metric):
         values = results.samples[metric].values
         if _is_negative(estimate := paired_difference(values, np.zeros_like(values)), tests):
             found.append((results, estimate))

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from posteval.core.arrays import Floats, Groups, floats, ratio
 from posteval.core.errors import InputError, suggest
+from posteval.core.results.statistics import ALPHA, ROUND_OFF, paired_difference
 from posteval.core.rewards.stack import Stack
 from posteval.core.rollouts.table import ROLLOUTS
-from posteval.core.statistics import ALPHA, ROUND_OFF, paired_difference
 from posteval.core.store import Artifact, Draft
 
 TEXT_FEATURES = {

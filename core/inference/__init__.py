@@ -1,1 +1,1 @@
-"""ONNX Runtime as the engine behind probes, embeddings, reward models and log-probabilities."""
+"""Outputs and probes of a model into HDF5, and their drift from the baseline."""

@@ -8,23 +8,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic_core import to_json
 
 from posteval.core.arrays import Ints
 from posteval.core.errors import InputError
-from posteval.core.inference.graph import LOGPROBS, Graph
 from posteval.core.inference.hdf5 import Contents, Dataset, Writer, require_room
 from posteval.core.inference.index import row_ids
-from posteval.core.inference.inputs import TEXT_SUFFIXES, Feeder, Item, is_conversation, open_arrays, read_items
+from posteval.core.inference.inputs import TEXT_SUFFIXES, Feeder, Item, open_arrays, read_items
+from posteval.core.inference.jobs import ACTIVATIONS, INDEX, Recording
 from posteval.core.inference.naming import datasets_for
-from posteval.core.inference.pooling import pooled
-from posteval.core.inference.rows import RowRunner, require_same_shape, row_count, take
-from posteval.core.inference.session import Array, Session, Tensors, inputs_of
-from posteval.core.inference.text import TextRunner, predicts_tokens, require_token_input, token_input
-from posteval.core.inference.tokenizer import Tokenizer
-from posteval.core.inference.weights import load_graph
-from posteval.core.plan.inference import ACTIVATIONS, INDEX, Recording
-from posteval.core.plan.models import Model
+from posteval.core.models.graph import LOGPROBS, Graph
+from posteval.core.models.model import Model
+from posteval.core.models.pooling import pooled
+from posteval.core.models.rows import RowRunner, require_same_shape, row_count, take
+from posteval.core.models.session import Array, Session, Tensors, inputs_of
+from posteval.core.models.text import BLOCK_TEXTS, TextRunner, predicts_tokens, require_token_input, token_input
+from posteval.core.models.tokenizer import Tokenizer, plain_text
+from posteval.core.models.weights import load_graph
 from posteval.core.records import format_suffix
 from posteval.core.rollouts import table as rollouts
 from posteval.core.store import Artifact, Draft, Source, Store
@@ -32,7 +31,6 @@ from posteval.core.store import Artifact, Draft, Source, Store
 BATCH_ROWS = {"cpu": 64, "cuda": 1024}
 BATCH_BYTES = 64 << 20
 # Texts are sorted by length within a block. One is held in memory until all of its rows are done.
-BLOCK_TEXTS = 2048
 BLOCK_BYTES = 256 << 20
 
 
@@ -179,13 +177,6 @@ def _completions(artifact: Artifact) -> Iterator[Item]:
     for batch in rollouts.batches(artifact, ["completion"]):
         for completion in rollouts.values(batch, "completion"):
             yield plain_text(completion)
-
-
-def plain_text(value: Any) -> str:
-    """A completion or a prompt as text, whatever the shards held."""
-    if is_conversation(value):
-        return "\n".join(plain_text(turn.get("content")) for turn in value)
-    return value if isinstance(value, str) else "" if value is None else to_json(value).decode()
 
 
 def _encoded(items: Iterator[Item], tokenizer: Tokenizer, least: int) -> Iterator[Array]:

@@ -22,7 +22,7 @@ from scipy.special import log_softmax
 
 from posteval.core.arrays import Floats, Groups, Ints
 from posteval.core.errors import InputError, suggest
-from posteval.core.plan.inference import ACTIVATIONS, INDEX
+from posteval.core.inference.jobs import ACTIVATIONS, INDEX
 from posteval.core.store import Artifact, Draft
 
 SCHEMA = pa.schema(

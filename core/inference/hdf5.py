@@ -22,7 +22,7 @@ import numpy as np
 
 from posteval.core.arrays import Ints
 from posteval.core.errors import InputError, StoreError
-from posteval.core.inference.session import Array, Tensors
+from posteval.core.models.session import Array, Tensors
 from posteval.core.store.files import unique_name
 
 CHUNK_BYTES = 1 << 20

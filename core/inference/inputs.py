@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
 from posteval.core.errors import InputError, suggest
-from posteval.core.inference.session import Array, Input, Tensors
-from posteval.core.inference.tokenizer import Text
+from posteval.core.models.session import Array, Input, Tensors
+from posteval.core.models.tokenizer import Text, is_conversation
 from posteval.core.records import READERS, Batch, format_suffix, open_bytes, read_records
 from posteval.core.store import Source
 
@@ -244,7 +244,3 @@ def _record_items(source: Source, columns: Mapping[str, str]) -> Iterator[Item]:
                     f"{batch.where(index)}: no text, messages or token ids under {' or '.join(map(repr, fields))}. "
                     f'It has {", ".join(record)}. Name the field with `columns = {{ text = "FIELD" }}`.'
                 )
-
-
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) and "role" in turn for turn in value)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from posteval.core.errors import InputError
-from posteval.core.inference.graph import LOGITS, LOGPROBS, Graph, select
+from posteval.core.models.graph import LOGITS, LOGPROBS, Graph, select
 
 LC0_INPUT = "/input/planes"
 LC0_HEADS = {"/output/policy": "policy", "/output/wdl": "wdl", "/output/value": "value_head", "/output/mlh": "mlh"}

@@ -5,36 +5,37 @@ from collections.abc import Iterator
 from scipy.special import bdtr
 
 from posteval.core.preference.measures import decided
+from posteval.core.preference.settings import PreferenceConfig
 from posteval.core.preference.stored import percent
-from posteval.core.report.history import History, Results
-from posteval.core.retention.findings import ROUND_OFF, after_baseline, last_run
-from posteval.core.statistics import ALPHA, Estimate
+from posteval.core.results.run import Results, Run
+from posteval.core.results.statistics import ALPHA, Estimate
+from posteval.core.retention.findings import ROUND_OFF, after_baseline, last_streak
 from posteval.core.store import Finding
 
 CHOSEN, ACCURACY = "preference/chosen_logprob", "preference/accuracy"
 
 
-def chosen_fell(history: History) -> Iterator[Finding]:
+def chosen_fell(run: Run) -> Iterator[Finding]:
     """DPO pays only the gap, so its margin can grow while both answers lose probability."""
-    baseline, later = history.baseline, after_baseline(history, CHOSEN)
+    baseline, later = run.baseline, after_baseline(run, CHOSEN)
     if baseline is None or CHOSEN not in baseline.estimates:
         return
     floor = ROUND_OFF * abs(baseline.estimates[CHOSEN].value or 0)
 
     def fell(results: Results) -> bool:
-        change = history.difference(CHOSEN, results, baseline)
+        change = run.difference(CHOSEN, results, baseline)
         if not (change and change.paired and change.value and change.p is not None):
             return False
         return change.value < -floor and change.p < ALPHA / len(later)
 
-    if (run := last_run(later, fell)) and (change := history.difference(CHOSEN, run[-1], baseline)):
-        margin = history.difference("preference/margin", run[-1], baseline)
+    if (streak := last_streak(later, fell)) and (change := run.difference(CHOSEN, streak[-1], baseline)):
+        margin = run.difference("preference/margin", streak[-1], baseline)
         grew = " The margin grew meanwhile, only because the rejected answers fell further."
         yield Finding(
             code="chosen_logprob_fell",
-            checkpoint=run[0].name,
+            checkpoint=streak[0].name,
             metric=CHOSEN,
-            message=f"The chosen answers have grown less likely since {run[0].name}: at {run[-1].name} their "
+            message=f"The chosen answers have grown less likely since {streak[0].name}: at {streak[-1].name} their "
             f"log-probability differs from {baseline.name}'s by {change.value:+.3g} nats an answer (95% interval "
             f"{change.low:+.3g} to {change.high:+.3g}, {change.n:,} pairs)."
             + grew
@@ -42,12 +43,12 @@ def chosen_fell(history: History) -> Iterator[Finding]:
         )
 
 
-def prefers_rejected(history: History) -> Iterator[Finding]:
+def prefers_rejected(run: Run[PreferenceConfig]) -> Iterator[Finding]:
     """Only against a reference, or for reward models: a policy's raw log-probability mostly measures length."""
-    settings = history.config.preference
+    settings = run.config.preference
     if not settings or (settings.reference is False and settings.checkpoints_are == "policies"):
         return
-    later = after_baseline(history, ACCURACY)
+    later = after_baseline(run, ACCURACY)
 
     def share(results: Results) -> Estimate:
         return decided(results.samples[ACCURACY].values, results.samples["preference/tie_fraction"].values)
@@ -58,12 +59,12 @@ def prefers_rejected(history: History) -> Iterator[Finding]:
             return False
         return 2 * bdtr(round(wins.value * wins.n), wins.n, 0.5) < ALPHA / len(later)  # a two-sided sign test
 
-    if run := last_run(later, is_below_chance):
-        wins = share(run[-1])
+    if streak := last_streak(later, is_below_chance):
+        wins = share(streak[-1])
         yield Finding(
             code="prefers_rejected",
-            checkpoint=run[0].name,
+            checkpoint=streak[0].name,
             metric=ACCURACY,
-            message=f"From {run[0].name} on, the margin favours the rejected answers: {run[-1].name} wins only "
+            message=f"From {streak[0].name} on, the margin favours the rejected answers: {streak[-1].name} wins only "
             f"{percent(wins)} of the {wins.n:,} pairs that are no tie, where chance gives 50%.",
         )

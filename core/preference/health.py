@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from posteval.core.arrays import Groups, Ints
 from posteval.core.preference.dataset import PreferenceDataset
+from posteval.core.results.statistics import Estimate, mean
 from posteval.core.rollouts.table import TEXT
-from posteval.core.statistics import Estimate, mean
 
 ANNOTATORS = pa.schema(
     [

@@ -12,11 +12,10 @@ from posteval.core.errors import IncompleteError, InputError
 from posteval.core.preference.dataset import PreferenceDataset
 from posteval.core.preference.formulas import Comparison, bradley_terry, dpo
 from posteval.core.preference.stored import ANSWERS, load, percent
-from posteval.core.report.history import estimate
+from posteval.core.results.statistics import ROUND_OFF, Estimate, Sample, mean
 from posteval.core.retention.logprobs import logprobs_of
 from posteval.core.rewards.raw import REWARD
 from posteval.core.rewards.stack import Stack
-from posteval.core.statistics import ROUND_OFF, Estimate, Sample, mean
 from posteval.core.store import Artifact, Draft, Job, Store
 
 MARGINS = "margins.parquet"
@@ -178,7 +177,8 @@ def _weights(dataset: PreferenceDataset) -> Floats | None:
 
 def _estimate(dataset: PreferenceDataset, values: Floats, figure: str) -> Estimate:
     sample = Sample(dataset.table["pair_id"].combine_chunks(), values, _weights(dataset))
-    return estimate(f"preference/{figure}", sample.take(np.flatnonzero(~np.isnan(values))))
+    known = sample.take(np.flatnonzero(~np.isnan(values)))
+    return mean(known.pseudo_values(), share=figure not in ("margin", "loss"))
 
 
 def _compared(scores: Floats) -> Comparison:

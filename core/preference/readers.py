@@ -7,12 +7,12 @@ from functools import lru_cache
 from os import PathLike, fspath
 from typing import Any
 
-from posteval.core.config.base import locate
-from posteval.core.config.preference import PairFields
 from posteval.core.errors import InputError
 from posteval.core.preference.dataset import PreferenceDataset
 from posteval.core.preference.pair import PreferencePair, as_content, as_conversation, is_messages, is_tokens
+from posteval.core.preference.settings import PairFields
 from posteval.core.records import Record, cell_value, parse_json, read_records
+from posteval.core.settings import locate
 from posteval.core.store import Source
 from posteval.core.store.sources import Digests
 

@@ -16,15 +16,15 @@ from posteval.core.preference.dataset import PreferenceDataset
 from posteval.core.preference.health import Health, dataset_health
 from posteval.core.preference.pair import PreferencePair, is_messages
 from posteval.core.preference.readers import Reading
+from posteval.core.results.statistics import Estimate
 from posteval.core.retention.logprobs import Encoded, Texts
 from posteval.core.retention.rule import section_rank
 from posteval.core.rollouts.table import SCHEMA as ROLLOUT_SCHEMA
 from posteval.core.rollouts.table import TEXT, write_rollouts
-from posteval.core.statistics import Estimate
 from posteval.core.store import Artifact, Draft
 
 if TYPE_CHECKING:
-    from posteval.core.inference.language import LanguageModel
+    from posteval.core.models.language import LanguageModel
 
 PAIRS = "pairs.parquet"
 FAULTS = pa.schema([("fault", TEXT), ("where", TEXT), ("reason", TEXT)])

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from posteval.core.config.checks import Check
+from posteval.core.base_config import Check
 from posteval.core.errors import suggest
-from posteval.core.report.findings import gathered
-from posteval.core.report.history import History, Results
-from posteval.core.report.words import interval, units_of
-from posteval.core.statistics import ROUND_OFF, Estimate, units_to_settle
+from posteval.core.results.gather import gathered
+from posteval.core.results.run import Results, Run
+from posteval.core.results.statistics import ROUND_OFF, Estimate, units_to_settle
+from posteval.core.results.words import interval
 from posteval.core.store import Finding
 
 FEWEST_ALIKE = 6
@@ -16,7 +16,7 @@ FEWEST_ALIKE = 6
 
 
 def judge(
-    history: History, selected: Collection[str], *, settled: bool
+    run: Run, selected: Collection[str], *, settled: bool
 ) -> tuple[list[dict[str, Any]], list[Finding], list[str]]:
     """Each check's outcomes, the findings among them, and errors.
 
@@ -24,19 +24,19 @@ def judge(
     """
     outcomes: list[dict[str, Any]] = []
     errors = []
-    judged = [results for results in history.checkpoints if results.name in selected and results.artifacts]
-    for check in history.config.checks:
-        known = {metric for results in history.checkpoints for metric in results.estimates}
+    judged = [results for results in run.checkpoints if results.name in selected and results.artifacts]
+    for check in run.config.checks:
+        known = {metric for results in run.checkpoints for metric in results.estimates}
         if check.metric not in known and settled:
             errors.append(f"checks: no metric is named {check.metric!r}. {suggest(check.metric, sorted(known))}")
         elif check.at == "latest" and judged:
-            outcomes += _outcomes(history, check, judged[-1])
+            outcomes += _outcomes(run, check, judged[-1])
         else:
             outcomes += (
                 outcome
                 for results in judged
-                for outcome in _outcomes(history, check, results)
-                if results is not history.baseline or outcome["rule"] in ("min", "max")
+                for outcome in _outcomes(run, check, results)
+                if results is not run.baseline or outcome["rule"] in ("min", "max")
             )
     codes = {"fail": "check_failed", "unsettled": "check_unsettled"}
     findings = [
@@ -48,9 +48,9 @@ def judge(
     return outcomes, gathered(findings) + [Finding(code="check_invalid", message=error) for error in errors], errors
 
 
-def _outcomes(history: History, check: Check, results: Results) -> Iterator[dict[str, Any]]:
+def _outcomes(run: Run, check: Check, results: Results) -> Iterator[dict[str, Any]]:
     level = results.estimates.get(check.metric)
-    delta = None if results is history.baseline else history.difference(check.metric, results, history.baseline)
+    delta = None if results is run.baseline else run.difference(check.metric, results, run.baseline)
     for rule, limit in (
         ("max_drop", check.max_drop),
         ("max_rise", check.max_rise),
@@ -66,7 +66,7 @@ def _outcomes(history: History, check: Check, results: Results) -> Iterator[dict
         seen = f"{check.metric} has no {'change from the baseline' if is_change else 'value'} yet"
         if estimate and estimate.value is not None:
             seen = f"{check.metric} {'changed by' if is_change else 'is'} {interval(estimate, signed=is_change)}"
-        units = units_of(check.metric)
+        units = run.metric(check.metric).counts
         ending = {
             "pass": f"which passes {rule} = {limit:g}.",
             "fail": f"which fails {rule} = {limit:g}.",

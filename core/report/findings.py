@@ -1,62 +1,59 @@
-"""Every finding, gravest kind first. A new one is a function of the history, and a line in DETECTORS."""
+"""Every finding about a run: those of the steps' detectors, regressions, and what jobs noted as they ran."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
-from posteval.core.audit import findings as audit
-from posteval.core.covariance import findings as covariance
-from posteval.core.preference import findings as preference
-from posteval.core.report.history import History
-from posteval.core.retention import findings as retention
-from posteval.core.rewards import findings as rewards
+from posteval.core.report.parts import REPORTING
+from posteval.core.results.changes import changes
+from posteval.core.results.gather import gathered
+from posteval.core.results.run import Run
+from posteval.core.results.words import interval
 from posteval.core.store import Finding
 
-MOST_OF_A_KIND = 3
+
+def find(run: Run) -> list[Finding]:
+    """The gravest kind first."""
+    detectors = (regressions, *(detector for part in REPORTING for detector in part.detectors), noted_by_steps)
+    found = (finding for detector in detectors for finding in detector(run))
+    return sorted(found, key=lambda finding: run.catalogue.finding(finding.code).rank)
 
 
-def noted_by_steps(history: History) -> Iterator[Finding]:
+def regressions(run: Run) -> Iterator[Finding]:
+    for change in changes(run):
+        if change.better:
+            continue
+        d, last = change.difference, run.having(change.metric)[-1]
+        verb, amount = "fell" if (d.value or 0) < 0 else "rose", interval(d, signed=True)
+        over = f"{d.n:,} {'paired' if d.paired else 'unpaired'} {run.metric(change.metric).counts}"
+        message = f"{change.metric} {verb} from {change.began.name} on: {amount} "
+        message += (
+            "against all before it."
+            if change.pooled
+            else f"at {change.at.name} against {change.since.name}, on {over}."
+        )
+        if change.at is not last:
+            now = run.difference(change.metric, last, change.since)
+            if now and now.value is not None and now.value * (d.value or 0) <= 0:
+                message += f" By {last.name} it has recovered: {interval(now, signed=True)}."
+            else:
+                message += f" By {last.name} the difference is no longer beyond noise."
+        yield Finding(code="regression", checkpoint=change.began.name, message=message, metric=change.metric)
+
+
+def noted_by_steps(run: Run) -> Iterator[Finding]:
     """What a step saw within one artifact."""
-    yield from (finding for artifact in history.artifacts.values() for finding in artifact.manifest.findings)
+    yield from (finding for artifact in run.artifacts.values() for finding in artifact.manifest.findings)
     yield from gathered(
         finding.model_copy(update={"checkpoint": results.name})
-        for results in history.checkpoints
+        for results in run.checkpoints
         for artifact in results.artifacts.values()
         for finding in artifact.manifest.findings
     )
 
 
-DETECTORS: tuple[Callable[[History], Iterable[Finding]], ...] = (
-    audit.reward_gamed,
-    audit.shortcut_pays,
-    rewards.regressions,
-    retention.forgetting,
-    preference.prefers_rejected,
-    preference.chosen_fell,
-    rewards.gains_from_format,
-    rewards.constant_rewards,
-    covariance.reasoning_pushed_down,
-    covariance.signal_fading,
-    covariance.reward_opposed,
-    covariance.moved_against_reward,
-    lambda history: gathered(rewards.missing_last_ranks(history)),
-    noted_by_steps,
-)
-
-
-def find(history: History) -> list[Finding]:
-    return [finding for detector in DETECTORS for finding in detector(history)]
-
-
-def gathered(findings: Iterable[Finding]) -> list[Finding]:
-    """Where many checkpoints have one kind of finding, the first stands for all, and counts the rest."""
-    kinds: dict[tuple[str, str | None], list[Finding]] = {}
-    for finding in findings:
-        kinds.setdefault((finding.code, finding.metric), []).append(finding)
-    kept = []
-    for alike in kinds.values():
-        first, *others = dict.fromkeys(finding.checkpoint for finding in alike)
-        if len(others) < MOST_OF_A_KIND:
-            kept += alike
-        else:
-            more = f" Likewise at {len(others)} more checkpoints, from {others[0]} to {others[-1]}."
-            kept += (f.model_copy(update={"message": f.message + more}) for f in alike if f.checkpoint == first)
-    return kept
+def unfinished_work(run: Run) -> list[Finding]:
+    own = [Finding(code="step_failed", message=error) for error in run.errors]
+    return own + gathered(
+        Finding(code=f"checkpoint_{results.status}", checkpoint=results.name, message=error)
+        for results in run.checkpoints
+        for error in results.errors
+    )

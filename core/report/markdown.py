@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from posteval.core.report.overview import Json, Overview, is_clear
-from posteval.core.report.words import interval, number
+from posteval.core.results.overview import Json, Overview
+from posteval.core.results.run import Run
+from posteval.core.results.words import interval, is_clear, number
 
 MOST_ITEMS = 12
 LONGEST_TEXT = 600
@@ -18,11 +19,11 @@ _MENTION = re.compile(r"((?<!\w)@|#)(?=\w)")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-def markdown(summary: Json) -> str:
-    overview = Overview(summary)
-    parts = (_verdict, _findings, _gains, _metrics, _audit, _checks)
+def markdown(run: Run) -> str:
+    overview = Overview(run)
+    parts = (_verdict, _findings, _gains, _notes, _metrics, _audit, _checks)
     blocks = [block for part in parts for block in part(overview)]
-    if report := summary.get("report"):
+    if report := run.summary.get("report"):
         blocks.append(f"Charts and evidence: {text(report)}")
     return "\n\n".join(blocks) + "\n"
 
@@ -47,10 +48,10 @@ def _verdict(overview: Overview) -> Iterator[str]:
 
 def _findings(overview: Overview) -> Iterator[str]:
     items = [
-        f"**{text(worry.title)}**{text(f', {name}') if (name := _unnamed_checkpoint(finding)) else ''}: "
+        f"**{text(group.title)}**{text(f', {name}') if (name := _unnamed_checkpoint(finding)) else ''}: "
         + text(finding["message"])
-        for worry in overview.worries
-        for finding in worry.findings
+        for group in overview.groups
+        for finding in group.findings
     ]
     yield from _listing("Findings", items)
 
@@ -61,6 +62,10 @@ def _unnamed_checkpoint(finding: Json) -> str | None:
 
 def _gains(overview: Overview) -> Iterator[str]:
     yield from _listing("Gains", [text(gain["message"]) for gain in overview.gains])
+
+
+def _notes(overview: Overview) -> Iterator[str]:
+    yield from _listing("Notes", [text(note["message"]) for note in overview.summary["notes"] if note["important"]])
 
 
 def _metrics(overview: Overview) -> Iterator[str]:

@@ -2,125 +2,84 @@
 
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from posteval.core.audit.summary import audit_summary
-from posteval.core.checkpoints import Checkpoint
-from posteval.core.plan import Plan
-from posteval.core.plan.model import Slots
-from posteval.core.plan.progress import Standing, standing
-from posteval.core.report.changes import changes
+from posteval.core.config import Config
 from posteval.core.report.checks import judge
-from posteval.core.report.findings import find, gathered
-from posteval.core.report.history import History, Results
+from posteval.core.report.findings import find, unfinished_work
+from posteval.core.report.parts import REPORTING
 from posteval.core.report.recommend import recommend
-from posteval.core.store import Artifact, Finding
+from posteval.core.results.changes import changes
+from posteval.core.results.run import Results, Run
 from posteval.core.store.artifacts import FORMAT_VERSION
 
-_NUMBERS = [("value", pa.float64()), ("low", pa.float64()), ("high", pa.float64()), ("n", pa.int64())]
-METRICS_SCHEMA = pa.schema(
-    [
-        ("checkpoint", pa.string()),
-        ("step", pa.int64()),
-        ("metric", pa.string()),
-        *_NUMBERS,
-        *((f"delta_{name}".removesuffix("_value"), kind) for name, kind in _NUMBERS),
-        ("paired", pa.bool_()),
-    ]
-)
 
-
-def summarise(plan: Plan, history: History) -> dict[str, Any]:
-    standings = {name: standing(plan, planned) for name, planned in plan.checkpoints.items()}
-    errors = standing(plan, plan).errors
-    checks, check_findings, check_errors = judge(history, plan.selected, settled=_all_settled(plan, standings))
-    findings = [*check_findings, *_unfinished_work(standings, errors), *find(history)]
-    measured = {results.name: results for results in history.checkpoints}
-    entries, previous = [], None
-    for checkpoint in plan.found:
-        entry = _entry(checkpoint, standings.get(checkpoint.name, Standing("pending", [], [])))
-        if (results := measured.get(checkpoint.name)) and results.artifacts:
-            entry |= _measured(history, results, previous, plan.checkpoints[checkpoint.name])
-            previous = results
-        entries.append(entry)
+def summarise(run: Run[Config]) -> dict[str, Any]:
+    checks, check_findings, check_errors = judge(run, run.selected, settled=_all_settled(run))
+    findings = [*check_findings, *unfinished_work(run), *find(run)]
+    severities = [run.catalogue.finding(finding.code).severity for finding in findings]
+    entries = _entries(run)
     return {
         "format_version": FORMAT_VERSION,
-        "name": plan.config.name,
-        "verdict": "fail" if any(c["result"] == "fail" for c in checks) else "warn" if findings else "pass",
-        "baseline": history.baseline and history.baseline.name,
-        "recommended": recommend(history, findings),
-        "findings": [finding.model_dump() for finding in findings],
+        "name": run.config.name,
+        "verdict": "fail" if "fail" in severities else "warn" if set(severities) - {"note"} else "pass",
+        "baseline": run.baseline and run.baseline.name,
+        "recommended": recommend(run, findings),
+        "findings": [f.model_dump() | {"severity": severity} for f, severity in zip(findings, severities, strict=True)],
         "checks": checks,
-        "changes": [change.summary() for change in changes(history)],
-        "errors": errors + check_errors,
-        "notes": _notes(history),
+        "changes": [change.summary(run) for change in changes(run)],
+        "errors": run.errors + check_errors,
+        "notes": _notes(run),
         "checkpoints": entries,
-        "audit": audit_summary(history),
-        "artifacts": _shown(plan, history.artifacts),
+        "declarations": {name: run.metric(name).summary() for name in _metrics_in(entries)},
+        **{field: make(run) for part in REPORTING for field, make in part.summary.items()},
+        "artifacts": run.urls,
     }
 
 
-def metrics_parquet(summary: dict[str, Any]) -> bytes:
-    """A row per checkpoint and metric."""
-    rows = [
-        {"checkpoint": entry["name"], "step": entry["step"], "metric": metric, **numbers}
-        | {f"delta_{name}".removesuffix("_value"): value for name, value in (numbers["delta"] or {}).items()}
-        | {"delta": (numbers["delta"] or {}).get("value"), "paired": (numbers["delta"] or {}).get("paired")}
-        for entry in summary["checkpoints"]
-        for metric, numbers in entry["metrics"].items()
-    ]
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, METRICS_SCHEMA), sink)
-    return sink.getvalue().to_pybytes()
+def _all_settled(run: Run) -> bool:
+    asked_for = (results for results in run.checkpoints if results.name in run.selected)
+    return bool(run.checkpoints) and all(results.status == "complete" for results in asked_for)
 
 
-def _all_settled(plan: Plan, standings: dict[str, Standing]) -> bool:
-    return bool(standings) and all(s.status == "complete" for n, s in standings.items() if n in plan.selected)
+def _entries(run: Run) -> list[dict[str, Any]]:
+    entries, previous = [], None
+    for results in run.checkpoints:
+        entries.append(_entry(run, results, previous))
+        previous = results if results.artifacts else previous
+    return entries
 
 
-def _entry(checkpoint: Checkpoint, stands: Standing) -> dict[str, Any]:
-    known = {"name": checkpoint.name, "step": checkpoint.step, "status": stands.status, "errors": stands.errors}
-    return known | {"rows": None, "prompts": None, "metrics": {}, "artifacts": {}}
-
-
-def _measured(history: History, results: Results, previous: Results | None, slots: Slots) -> dict[str, Any]:
+def _entry(run: Run, results: Results, previous: Results | None) -> dict[str, Any]:
     def against(metric: str, other: Results | None) -> dict[str, Any] | None:
-        difference = None if other is results else history.difference(metric, results, other)
+        difference = None if other is results else run.difference(metric, results, other)
         return difference.model_dump() if difference else None
 
     facts = results.artifacts["rollouts"].facts if "rollouts" in results.artifacts else {}
-    metrics = {
-        metric: estimate.model_dump()
-        | {"delta": against(metric, history.baseline), "previous": against(metric, previous)}
-        for metric, estimate in results.estimates.items()
-    }
-    artifacts = _shown(slots, results.artifacts)
-    return {"rows": facts.get("rows"), "prompts": facts.get("prompts"), "metrics": metrics, "artifacts": artifacts}
-
-
-def _shown(slots: Slots, finished: dict[str, Artifact]) -> dict[str, str]:
     return {
-        name: artifact.url(file)
-        for slot, artifact in finished.items()
-        for name, file in slots.jobs[slot].shows.items()
-        if file in artifact.manifest.files
+        "name": results.name,
+        "step": results.checkpoint.step,
+        "status": results.status,
+        "errors": results.errors,
+        "rows": facts.get("rows"),
+        "prompts": facts.get("prompts"),
+        "metrics": {
+            metric: estimate.model_dump()
+            | {"delta": against(metric, run.baseline), "previous": against(metric, previous)}
+            for metric, estimate in results.estimates.items()
+        },
+        "artifacts": results.urls,
     }
 
 
-def _unfinished_work(standings: dict[str, Standing], run_errors: list[str]) -> list[Finding]:
-    own = [Finding(code="step_failed", message=error) for error in run_errors]
-    return own + gathered(
-        Finding(code=f"checkpoint_{stands.status}", checkpoint=name, message=error)
-        for name, stands in standings.items()
-        for error in stands.errors
-    )
+def _metrics_in(entries: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for entry in entries for name in entry["metrics"]))
 
 
-def _notes(history: History) -> list[dict[str, Any]]:
+def _notes(run: Run) -> list[dict[str, Any]]:
     """Each remark once, with the checkpoints that it is true of (none, for the run's own)."""
-    notes: dict[str, list[str]] = {n: [] for artifact in history.artifacts.values() for n in artifact.manifest.notes}
-    for results in history.checkpoints:
+    important = [note for part in REPORTING for note in part.notes(run)]
+    own = [*important, *(note for artifact in run.artifacts.values() for note in artifact.manifest.notes)]
+    notes: dict[str, list[str]] = {note: [] for note in own}
+    for results in run.checkpoints:
         for note in {note: None for artifact in results.artifacts.values() for note in artifact.manifest.notes}:
             notes.setdefault(note, []).append(results.name)
-    return [{"message": note, "checkpoints": names} for note, names in notes.items()]
+    return [{"message": note, "checkpoints": names, "important": note in important} for note, names in notes.items()]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
 
-from posteval.core.config.retention import CorpusFields
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import BATCH_BYTES, READERS, Batch, Record, format_suffix, open_bytes, read_records
 from posteval.core.retention.rule import content_id
+from posteval.core.retention.settings import CorpusFields
 from posteval.core.store import Source
 
 ID_NAMES = ("section_id", "id")

@@ -14,8 +14,8 @@ from posteval.core.rollouts.table import TEXT
 from posteval.core.store import Artifact, Draft, Store, fingerprint
 
 if TYPE_CHECKING:
-    from posteval.core.inference.language import LanguageModel
-    from posteval.core.plan.models import Model
+    from posteval.core.models.language import LanguageModel
+    from posteval.core.models.model import Model
 
 LOGPROBS = "logprobs.parquet"
 SCHEMA = pa.schema(
@@ -59,7 +59,7 @@ def write_logprobs(store: Store, out: Draft, model: Model, texts: Texts, earlier
     keys = texts.rows["key"].combine_chunks()
     new = pc.unique(keys.filter(pc.invert(pc.is_in(keys, value_set=parts[0]["key"].combine_chunks()))))
     if len(new):
-        from posteval.core.inference.language import NotALanguageModel, open_language_model
+        from posteval.core.models.language import NotALanguageModel, open_language_model
 
         try:
             language = open_language_model(store, model)

@@ -10,10 +10,10 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from posteval.core.config.built_in import ExactMatch, Length, NoOptions, Pattern, Tolerance
 from posteval.core.errors import InputError
 from posteval.core.rewards.completions import Completions
 from posteval.core.rewards.numeric import final_number, last_box, last_numbers, same_number, true_number
+from posteval.core.rewards.options import ExactMatch, Length, NoOptions, Pattern, Tolerance
 from posteval.core.rollouts.table import values
 
 Columns = dict[str, Any]

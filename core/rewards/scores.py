@@ -8,11 +8,13 @@ import pyarrow.compute as pc
 
 from posteval.core.arrays import Flags, Floats, Groups, floats, nullable
 from posteval.core.errors import InputError
+from posteval.core.results.statistics import pass_at_k
 from posteval.core.rewards.advantages import advantages, dead_groups, phantom_groups, variance_shares
+from posteval.core.rewards.numeric import RULES
 from posteval.core.rewards.stack import Stack
+from posteval.core.rewards.text_features import text_measures, well_formed_rows
 from posteval.core.rollouts.columns import field_numbers, field_values, input_columns
 from posteval.core.rollouts.table import ROLLOUTS
-from posteval.core.statistics import pass_at_k
 from posteval.core.store import Artifact, Draft
 
 SCORES = "scores.parquet"
@@ -33,11 +35,11 @@ def write_scores(
     rows = rollouts.table(ROLLOUTS, ["sample_id", "rollout", "parse_failed"])
     groups = Groups.of(rows["sample_id"])
     text = features.table("features.parquet")
-    well_formed = _well_formed(text, rows)
+    well_formed = well_formed_rows(text, rows)
     # The usual size, so that a few padding duplicates among single rollouts don't pass for groups.
     group_size = int(np.sort(groups.sizes)[(len(groups) - 1) // 2])
 
-    raw, measures = {}, dict(_text_measures(text, well_formed, groups))
+    raw, measures = {}, dict(text_measures(text, well_formed, groups))
     for name, reward in rewards.items():
         table = reward.table("reward.parquet")
         raw[name] = floats(table["score"])
@@ -76,19 +78,6 @@ def write_scores(
     )
 
 
-def _well_formed(text: pa.Table, rows: pa.Table) -> Flags:
-    """Rows that mark their answer, and that the eval script could parse. A script's word is enough where none do."""
-    parsed, marked = ~rows["parse_failed"].fill_null(False).to_numpy(), text["answers"].to_numpy() > 0
-    return parsed if rows["parse_failed"].null_count < len(rows) and not marked.any() else parsed & marked
-
-
-def _text_measures(text: pa.Table, well_formed: Flags, groups: Groups) -> Measures:
-    yield "text/length", groups.mean(floats(text["length"]))
-    yield "text/reasoning_length", groups.mean(floats(text["reasoning_length"]))
-    yield "text/reasoning_fraction", groups.mean(floats(text["has_reasoning"]))
-    yield "text/well_formed_fraction", groups.mean(well_formed.astype(np.float64))
-
-
 def _reward_measures(name: str, table: pa.Table, groups: Groups, group_size: int) -> Measures:
     scores = floats(table["score"])
     missing = np.isnan(scores)
@@ -101,7 +90,7 @@ def _reward_measures(name: str, table: pa.Table, groups: Groups, group_size: int
             yield f"pass@{k}/{name}", pass_at_k(groups.count(scores), right, k)
     for column in table.column_names:
         if column == "rule":
-            for rule in ("boxed", "answer_block", "last_number", "none"):
+            for rule in RULES:
                 yield f"answer_rule/{name}/{rule}", groups.mean(floats(pc.equal(table[column], rule)))
         elif column != "score":
             yield f"{column}/{name}", groups.mean(floats(table[column]))

@@ -13,10 +13,10 @@ import pyarrow as pa
 from pydantic_core import to_json
 
 from posteval.core.arrays import Column, Flags, Floats, Groups, ratio
-from posteval.core.config.built_in import Anchors
 from posteval.core.errors import BadRowError
 from posteval.core.rewards.completions import Completions
 from posteval.core.rewards.intervals import INTERVAL, Intervals, matched_iou, read_intervals, union_iou
+from posteval.core.rewards.options import Anchors
 from posteval.core.rewards.spans import Texts
 
 ANCHORS = Anchors().anchors

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from posteval.core.config.inputs import Fields
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import BadRow, Batch, cell_structure, cell_value
 from posteval.core.rollouts import details
@@ -12,6 +11,7 @@ from posteval.core.rollouts.formats import Format
 from posteval.core.rollouts.messages import is_plain, turns_of, written_by_model
 from posteval.core.rollouts.paths import ABSENT, dig, pick, spelled_as
 from posteval.core.rollouts.reading import DERIVED
+from posteval.core.rollouts.settings import Fields
 
 Columns = dict[str, list[Any]]
 

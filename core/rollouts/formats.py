@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from posteval.core.config.inputs import Fields, Shards
 from posteval.core.records import Batch, Record
 from posteval.core.rollouts.reading import Reading, numeric_fields
+from posteval.core.rollouts.settings import Fields, Shards
 from posteval.core.rollouts.writers import inspect, lm_eval, openai, trl, verifiers, verl
 
 

@@ -20,11 +20,11 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from posteval.core.arrays import Groups, Ints, flat
-from posteval.core.config.inputs import Shards
 from posteval.core.errors import IncompleteError, InputError
 from posteval.core.rollouts.conversations import Conversations
 from posteval.core.rollouts.parts import Part, Reader, read_shards
 from posteval.core.rollouts.reading import Reading
+from posteval.core.rollouts.settings import Shards
 from posteval.core.rollouts.table import (
     ROLLOUTS,
     SCHEMA,

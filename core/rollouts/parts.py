@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from posteval.core.config.inputs import Shards
 from posteval.core.rollouts.reading import Reading
+from posteval.core.rollouts.settings import Shards
 from posteval.core.rollouts.shards import read_join, read_shard
 from posteval.core.rollouts.table import SHADOWED
 from posteval.core.store import Source

@@ -8,13 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from posteval.core.config.inputs import Shards
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import BadRow, Batch, Record, cell_value, format_suffix, read_records
 from posteval.core.rollouts.fields import Columns, as_id, find_fields, own_columns, rejecting, written
 from posteval.core.rollouts.formats import FIELD_NAMES, FORMATS, UNKNOWN, recognise
 from posteval.core.rollouts.paths import ABSENT, explode, lists_in, pick
 from posteval.core.rollouts.reading import DERIVED, GROUP, Reading
+from posteval.core.rollouts.settings import Shards
 from posteval.core.rollouts.table import COLUMNS, SHADOWED, as_table
 from posteval.core.rollouts.writers.inspect import read_eval
 from posteval.core.store import Source

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from posteval.core.config.built_in import BUILT_IN
-from posteval.core.config.inputs import Shards
-from posteval.core.config.rewards import SCORES_COLUMNS
 from posteval.core.errors import BadRowError
 from posteval.core.records import cell_value
 from posteval.core.rewards.numeric import true_number
+from posteval.core.rewards.options import BUILT_IN
+from posteval.core.rewards.settings import SCORES_COLUMNS
 from posteval.core.rewards.temporal import read_truths
 from posteval.core.rollouts.formats import FORMATS, UNKNOWN
 from posteval.core.rollouts.messages import text_of
 from posteval.core.rollouts.reading import Reading
+from posteval.core.rollouts.settings import Shards
 from posteval.core.rollouts.shards import open_shard
 from posteval.core.store import Source
 

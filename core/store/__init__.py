@@ -7,7 +7,7 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -17,15 +17,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from posteval import __version__
 from posteval.core.errors import StoreError
 from posteval.core.store.artifacts import FORMAT_VERSION, MANIFEST, Artifact, Draft, Finding, Manifest
 from posteval.core.store.files import cache_folder, filesystem, is_remote, write_atomically, write_once
-from posteval.core.store.jobs import Job, Stored, fingerprint
+from posteval.core.store.jobs import Job, Note, Stored, fingerprint
 from posteval.core.store.owners import own_prefix, owned_name
 from posteval.core.store.sources import Source
+from posteval.core.version import __version__
 
-__all__ = ["MARKER", "Artifact", "Draft", "Finding", "Job", "Source", "Store", "Stored", "fingerprint"]
+__all__ = ["MARKER", "Artifact", "Draft", "Finding", "Job", "Note", "Source", "Store", "Stored", "fingerprint"]
 
 MARKER = "store.json"
 LIBRARIES = ("numpy", "pyarrow", "polars", "scipy", "torch", "onnxruntime", "h5py", "transformers")
@@ -75,6 +75,10 @@ class Store:
                 return None
             self._finished[job.id] = artifact
         return self._finished[job.id]
+
+    def learn(self, finished: Mapping[str, Artifact]) -> None:
+        """Take note of artifacts, by id, that another worker has just made. It saves reading their manifests."""
+        self._finished.update(finished)
 
     def open(self, job: Job) -> Artifact:
         if artifact := self.find(job):

@@ -22,7 +22,7 @@ MEASURES = "measures-"
 
 
 class Finding(BaseModel):
-    """Something to worry about, in a plain sentence with its numbers. Any finding makes the verdict `warn`."""
+    """Something to worry about, in a plain sentence with its numbers. Its step declares its `code`."""
 
     code: str
     checkpoint: str | None = None

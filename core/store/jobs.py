@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel
 
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from posteval.core.store.artifacts import Draft
 
 T = TypeVar("T")
-
-Step = Literal["load", "score", "inference", "covariance", "retention", "preference", "audit"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +34,8 @@ class Job:
 
     kind: ClassVar[str]
     """The store's folder for such artifacts."""
-    step: ClassVar[Step]
-    """The task that runs it."""
+    step: ClassVar[str]
+    """The task that runs it: "load", "score" and so on, or a name of its own for a step that the flow doesn't list."""
     version: ClassVar[int] = 1
     """Raise it when `build` gives another result for the same fields."""
     gpu: ClassVar[bool] = False
@@ -88,6 +86,19 @@ class Stored(Job):
     def __init__(self, id: str, shows: Mapping[str, str] | None = None) -> None:
         kind, key = id.split("/")
         self.__dict__.update(kind=kind, key=key, shows=shows or {})
+
+
+@dataclass(frozen=True, eq=False)
+class Note(Job):
+    """Tells the report why something is absent."""
+
+    kind = "note"
+    step = "load"
+
+    text: str
+
+    def build(self, store: Store, out: Draft) -> None:
+        out.notes.append(self.text)
 
 
 def fingerprint(value: Any) -> str:

@@ -6,12 +6,15 @@ from typing import Annotated
 import typer
 
 from posteval.cli import running, terminal
-from posteval.cli.options import AsJson, ConfigPath
-from posteval.core.config import load_config
+from posteval.cli.options import AsJson, ConfigPath, InProcess
+from posteval.core.config import Config, load_config
+from posteval.core.engine.planning import make_plan, require_checkpoints
+from posteval.core.engine.progress import progress_of
+from posteval.core.engine.publishing import publish
+from posteval.core.engine.requests import Request
 from posteval.core.errors import InputError
-from posteval.core.plan import Plan, make_plan, require_checkpoints
-from posteval.core.plan.progress import standing
-from posteval.core.report.publish import publish
+from posteval.core.plan import Plan
+from posteval.core.report.files import SUMMARY
 
 
 def run(
@@ -20,14 +23,13 @@ def run(
         list[str] | None, typer.Option(metavar="NAME", help="Only this one and the baseline. Repeatable.")
     ] = None,
     as_json: AsJson = False,
+    in_process: InProcess = False,
 ) -> None:
     """Evaluate what is new, and write the report."""
-    plan, summary = running.evaluate(config, checkpoint)
-    (terminal.print_json if as_json else terminal.show_summary)(summary)
-    raise typer.Exit(running.exit_code(plan, summary))
+    running.show_and_exit(running.carry_out(config, Request(tuple(checkpoint or ())), in_process=in_process), as_json)
 
 
-def audit(config: ConfigPath, as_json: AsJson = False) -> None:
+def audit(config: ConfigPath, as_json: AsJson = False, in_process: InProcess = False) -> None:
     """Say whether the reward stack pays a shortcut, and what would fix it."""
     from posteval.cli.audit_view import show_audit
 
@@ -35,14 +37,15 @@ def audit(config: ConfigPath, as_json: AsJson = False) -> None:
         raise InputError(
             f'{config} has no [audit] section. Add one, as in `head_to_head = {{ split = "has_reasoning" }}`.'
         )
-    plan, summary = running.evaluate(config, audit_only=True)
+    run = running.carry_out(config, Request(audit_only=True), in_process=in_process)
+    summary = run.summary
     if as_json:
         terminal.print_json(summary)
     else:
         show_audit(summary["audit"] or {}, terminal.out)
-        terminal.show_findings(summary["findings"])
+        terminal.show_findings(run)
         terminal.say(f"Report: {summary['report']}")
-    raise typer.Exit(running.exit_code(plan, summary))
+    raise typer.Exit(running.exit_code(run))
 
 
 def compare(
@@ -50,39 +53,38 @@ def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="The checkpoint to compare against.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Differences are B − A.")],
     as_json: AsJson = False,
+    in_process: InProcess = False,
 ) -> None:
-    """Compare two checkpoints, paired by prompt."""
-    from posteval.core.report.compare import compare as compared
-    from posteval.core.report.history import History
-
-    plan, summary = running.evaluate(config, [a, b])
-    history = History.of(plan)
-    results = {results.name: results for results in history.checkpoints}
-    comparison = compared(history, results[a], results[b])
+    """Compare two checkpoints, paired by prompt. The run's report and its verdict stay as they are."""
+    asked = running.carry_out(config, Request((a, b)), in_process=in_process, writes_report=False)
+    # The summary is that of the whole run, as `posteval report` would write it.
+    plan = make_plan(asked.config, lambda found: [results.name for results in asked.checkpoints if results.artifacts])
+    run = publish(plan, write=plan.store.read_json(SUMMARY) is None)
+    comparison = run.compare(a, b) | {"checks": asked.summary["checks"]}
     if as_json:
-        terminal.print_json(summary | {"comparison": comparison})
+        terminal.print_json(run.summary | {"comparison": comparison})
     else:
         terminal.show_comparison(comparison)
-    raise typer.Exit(running.exit_code(plan, summary))
+    raise typer.Exit(running.exit_code(asked))
 
 
 def status(config: ConfigPath) -> None:
     """Show what is finished, what is left and what failed. Changes nothing."""
     plan = _plan(config)
-    standings = {name: standing(plan, planned) for name, planned in plan.checkpoints.items()}
+    progresses = {name: progress_of(plan, planned) for name, planned in plan.checkpoints.items()}
     rows = [
-        (name, terminal.status_text(stands.status), _listed(stands.unfinished))
-        for name, stands in standings.items()
-        if stands.status != "complete" or len(standings) <= 50
+        (name, terminal.status_text(progress.status), _listed(progress.unfinished))
+        for name, progress in progresses.items()
+        if progress.status != "complete" or len(progresses) <= 50
     ]
     if rows:
         terminal.table(("checkpoint", "status", "left to do"), rows)
-    counts = Counter(stands.status for stands in standings.values())
+    counts = Counter(progress.status for progress in progresses.values())
     terminal.say(", ".join(f"{count:,} {status}" for status, count in counts.items()) or "No checkpoints.")
-    own = standing(plan, plan)
+    own = progress_of(plan, plan)
     if own.unfinished:
         terminal.say(f"Left to do for the whole run: {_listed(own.unfinished)}")
-    errors = [(name, error) for name, stands in standings.items() for error in stands.errors]
+    errors = [(name, error) for name, progress in progresses.items() for error in progress.errors]
     terminal.show_errors([*errors, *((None, error) for error in own.errors)])
 
 
@@ -91,12 +93,10 @@ def report(config: ConfigPath) -> None:
     plan = _plan(config)
     if not any(plan.store.find(job) for slots in plan.all_slots() for job in slots.jobs.values()):
         raise InputError(f"{plan.store.url} holds no results for this configuration yet. Use `posteval run` first.")
-    summary = publish(plan, force=True)
-    terminal.show_summary(summary)
-    raise typer.Exit(running.exit_code(plan, summary))
+    running.show_and_exit(publish(plan, force=True))
 
 
-def _plan(config: ConfigPath) -> Plan:
+def _plan(config: ConfigPath) -> Plan[Config]:
     plan = make_plan(load_config(config))
     require_checkpoints(plan)
     return plan

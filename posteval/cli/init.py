@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from posteval.cli.terminal import say
-from posteval.core.config.base import locate
-from posteval.core.config.inputs import Fields
 from posteval.core.errors import InputError, suggest
+from posteval.core.rollouts.settings import Fields
+from posteval.core.settings import locate
 
 
 def init(

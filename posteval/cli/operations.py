@@ -8,15 +8,17 @@ import typer
 from rich.filesize import decimal
 
 from posteval.cli import running, terminal
-from posteval.cli.options import AsJson, ConfigPath
-from posteval.core.config import load_config
+from posteval.cli.options import AsJson, ConfigPath, InProcess
+from posteval.core.config import config_file, load_config
+from posteval.core.engine.backfill import Steps
+from posteval.core.engine.backlog import Backlog
+from posteval.core.engine.gc import find_garbage, remove
+from posteval.core.engine.planning import make_plan
+from posteval.core.engine.progress import asked_for
+from posteval.core.engine.requests import Request
+from posteval.core.engine.retries import retried
+from posteval.core.engine.sweep import plan_sweep
 from posteval.core.errors import InputError
-from posteval.core.operations.backfill import Steps
-from posteval.core.operations.gc import find_garbage, remove
-from posteval.core.operations.retries import retried
-from posteval.core.operations.sweep import Request, Sweep, config_file
-from posteval.core.plan import make_plan
-from posteval.core.plan.progress import asked_for
 from posteval.core.store import Store
 from posteval.flows import server
 
@@ -32,14 +34,13 @@ def backfill(
     every: Annotated[int, typer.Option(metavar="N", help="Only steps that are multiples of N.")] = 1,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work, in order, and do none.")] = False,
     as_json: AsJson = False,
+    in_process: InProcess = False,
 ) -> None:
     """Evaluate a run's old checkpoints, coarse to fine. The report is usable midway."""
-    request = Request(config_file(config), backfill=Steps(first, last, every))
+    request = Request(backfill=Steps(first, last, every))
     if dry_run:
-        raise typer.Exit(_list_work(Sweep(request), as_json))
-    plan, summary = running.carry_out(request)
-    (terminal.print_json if as_json else terminal.show_summary)(summary)
-    raise typer.Exit(running.exit_code(plan, summary))
+        raise typer.Exit(_list_work(plan_sweep(config, request).backlog, as_json))
+    running.show_and_exit(running.carry_out(config, request, in_process=in_process), as_json)
 
 
 def serve(
@@ -119,20 +120,20 @@ def gc(
     terminal.say(f"{done} {what}, {decimal(size)} in all." if counts else "Nothing to remove.")
 
 
-def _list_work(sweep: Sweep, as_json: bool) -> int:
+def _list_work(backlog: Backlog, as_json: bool) -> int:
     """Returns the exit code."""
     work: list[dict[str, Any]] = [
-        {"checkpoint": name, "jobs": Counter(job.step for job in jobs)} for name, jobs in sweep.turns.items()
+        {"checkpoint": name, "jobs": Counter(job.step for job in jobs)} for name, jobs in backlog.by_checkpoint.items()
     ]
-    problems = [(getattr(s, "name", None), str(problem)) for s in asked_for(sweep.plan) for problem in s.problems]
+    problems = [(getattr(s, "name", None), str(problem)) for s in asked_for(backlog.plan) for problem in s.problems]
     if as_json:
         terminal.print_json({"work": work, "errors": [{"checkpoint": n, "message": m} for n, m in problems]})
     else:
         for turn in work:
             jobs = ", ".join(f"{step} {count}" for step, count in turn["jobs"].items())
             terminal.say(f"{turn['checkpoint'] or 'the whole run'}: {jobs}")
-        checkpoints = sum(name is not None for name in sweep.turns)
-        to_do = f"Jobs to do: {len(sweep.jobs):,}. Checkpoints with work: {checkpoints:,}. Nothing was changed."
+        checkpoints = sum(name is not None for name in backlog.by_checkpoint)
+        to_do = f"Jobs to do: {len(backlog.jobs):,}. Checkpoints with work: {checkpoints:,}. Nothing was changed."
         terminal.say(to_do if work else "Nothing to do.")
     terminal.show_errors(problems)
     return 2 if problems else 0

@@ -13,7 +13,7 @@ def probes(
     ] = False,
 ) -> None:
     """List a model's inputs, outputs and inner tensors, in graph order."""
-    from posteval.core.inference.listing import list_tensors
+    from posteval.core.models.listing import list_tensors
 
     rows = list_tensors(model, pattern, every)
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]

@@ -1,4 +1,4 @@
-"""Running a flow from the command line: only if there is work, with progress bars, and then an exit code."""
+"""Running a sweep from the command line: in a flow only if there is work, with progress bars, and then an exit code."""
 
 import gc
 import logging
@@ -11,14 +11,18 @@ from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, NoReturn
 
+import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from posteval.cli.terminal import err, say, show_errors, show_summary
-from posteval.core.operations.sweep import Request, Sweep, config_file
-from posteval.core.plan import Plan
-from posteval.core.plan.progress import errors_of
+from posteval.cli.terminal import err, print_json, say, show_errors, show_summary
+from posteval.core.config import Config
+from posteval.core.engine.in_process import run_in_process
+from posteval.core.engine.requests import Request
+from posteval.core.engine.sweep import Sweep, begin_sweep
+from posteval.core.engine.work import STEP_TITLES, on_settled
+from posteval.core.results.run import Run
 from posteval.core.store import Job
 from posteval.flows import server
 
@@ -27,69 +31,72 @@ SLOW_IMPORTS = {"load": ("polars",), "inference": ("onnxruntime", "onnx", "h5py"
 
 
 def evaluate_and_show(config: Path) -> dict[str, Any]:
-    _, summary = evaluate(config)
-    show_summary(summary)
-    return summary
+    run = carry_out(config, Request())
+    show_summary(run)
+    return run.summary
 
 
-def evaluate(
-    config: Path, checkpoints: list[str] | None = None, audit_only: bool = False
-) -> tuple[Plan, dict[str, Any]]:
-    return carry_out(Request(config_file(config), tuple(checkpoints or ()), audit_only=audit_only))
-
-
-def carry_out(request: Request) -> tuple[Plan, dict[str, Any]]:
+def carry_out(config: Path, request: Request, *, in_process: bool = False, writes_report: bool = True) -> Run[Config]:
     sweep = None
     try:
-        sweep = Sweep(request)
-        sweep.begin()
-        if sweep.turns:
-            _run_flow(sweep)
-        else:
-            sweep.report(replan=False)
-        return sweep.plan, sweep.summary
+        sweep = begin_sweep(config, request)
+        sweep.publisher.writes = writes_report
+        if not sweep.backlog.jobs:
+            return sweep.finish()
+        if in_process:
+            with _progress(sweep.backlog.jobs):
+                return run_in_process(sweep)
+        _run_flow(sweep, request)
+        return sweep.publisher.latest
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         show_errors([(None, INTERRUPTED)])
         server.stop_embedded()
         if sweep:
-            sweep.plan.store.discard_drafts()
+            sweep.backlog.plan.store.discard_drafts()
         sys.stdout.flush()
         os._exit(2)  # Python would wait for the jobs' threads
 
 
-def exit_code(plan: Plan, summary: dict[str, Any]) -> int:
+def show_and_exit(run: Run, as_json: bool = False) -> NoReturn:
+    if as_json:
+        print_json(run.summary)
+    else:
+        show_summary(run)
+    raise typer.Exit(exit_code(run))
+
+
+def exit_code(run: Run) -> int:
     """Print the errors of the work that was asked for. 2 if there are any, else 1 if a check failed."""
-    errors = errors_of(plan, summary)
+    errors = run.failures()
     show_errors(errors)
-    return 2 if errors else int(summary["verdict"] == "fail")
+    return 2 if errors else int(run.summary["verdict"] == "fail")
 
 
-def _run_flow(sweep: Sweep) -> None:
+def _run_flow(sweep: Sweep, request: Request) -> None:
     server.start_early()
     _import_ahead(sweep)
     from posteval import flows
-    from posteval.flows.base import planned
+    from posteval.flows.base import begun
 
-    request = sweep.request
     _quieten_prefect()
-    token = planned.set(sweep)
+    token = begun.set(sweep)
     try:
-        with _progress(sweep.jobs), suppress(flows.UnfinishedError):  # the summary has the errors
+        with _progress(sweep.backlog.jobs), suppress(flows.UnfinishedError):  # the summary has the errors
             if steps := request.backfill:
-                flows.backfill(request.config, steps.first, steps.last, steps.every)
+                flows.backfill(sweep.source, steps.first, steps.last, steps.every)
             else:
                 flow = flows.audit if request.audit_only else flows.evaluate
-                flow(request.config, list(request.checkpoints) or None)
+                flow(sweep.source, list(request.checkpoints) or None)
     finally:
-        planned.reset(token)
+        begun.reset(token)
 
 
 def _import_ahead(sweep: Sweep) -> None:
     """While the embedded server starts, load what the flow would otherwise wait for."""
     modules = ["posteval.flows.pipeline", "posteval.core.report.summary", "posteval.core.report.page"]
-    if not sweep.config.execution.dask:
-        modules += {module for job in sweep.jobs for module in SLOW_IMPORTS.get(job.step, ())}
+    if not sweep.planner.config.execution.dask:
+        modules += {module for job in sweep.backlog.jobs for module in SLOW_IMPORTS.get(job.step, ())}
     gc.disable()  # imports make millions of objects, and no garbage
     try:
         for module in modules:
@@ -112,14 +119,12 @@ def _quieten_prefect() -> None:
 @contextmanager
 def _progress(jobs: list[Job]) -> Iterator[None]:
     """A bar for each step; or, into a pipe or a log, a line as each step ends and at each tenth of a long one."""
-    from posteval.tasks.steps import BY_STEP
-    from posteval.tasks.work import on_settled
-
     totals, done = Counter(job.step for job in jobs), Counter[str]()
+    titles = STEP_TITLES | {step: step for step in totals if step not in STEP_TITLES}
     left, lock = {job.id for job in jobs}, Lock()
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bars = Progress(*columns, console=err, redirect_stdout=False, disable=not err.is_interactive)
-    rows = {step: bars.add_task(task.name, total=totals[step]) for step, task in BY_STEP.items() if totals[step]}
+    rows = {step: bars.add_task(title, total=totals[step]) for step, title in titles.items() if totals[step]}
 
     def advance(job: Job) -> None:
         with lock:
@@ -129,7 +134,7 @@ def _progress(jobs: list[Job]) -> Iterator[None]:
                 bars.advance(rows[job.step])
                 count, total = done[job.step], totals[job.step]
                 if bars.disable and (count == total or (total >= 100 and count % -(-total // 10) == 0)):
-                    say(f"{BY_STEP[job.step].name}: {count:,} of {total:,}", console=err)
+                    say(f"{titles[job.step]}: {count:,} of {total:,}", console=err)
 
     token = on_settled.set(advance)
     try:

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from posteval.core.config import load_config
-from posteval.core.config.base import locate
-from posteval.core.config.retention import CorpusFields, Retention
+from posteval.core.engine.ledger import read_digests
 from posteval.core.errors import InputError
-from posteval.core.plan.ledger import read_digests
-from posteval.core.plan.retention import Corpus, files_at, slice_job
+from posteval.core.retention.jobs import Corpus, files_at, slice_job
+from posteval.core.retention.settings import CorpusFields, Retention
+from posteval.core.settings import locate
 from posteval.core.store import Store
 from posteval.core.store.sources import Digests
 

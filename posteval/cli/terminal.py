@@ -1,4 +1,4 @@
-"""The summary for a terminal. Users' text is printed as text: never as Rich's markup, nor as control codes."""
+"""A run, for a terminal. Users' text is printed as text: never as Rich's markup, nor as control codes."""
 
 import json
 import re
@@ -10,13 +10,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from posteval.core.report.words import interval, number
+from posteval.core.results.declarations import TOTAL
+from posteval.core.results.run import Run
+from posteval.core.results.words import interval, is_clear, number
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 MOST_ROWS = 24
-BESIDE_THE_REWARD = ("groups/dead_fraction", "covariance/rms", "retention/loss", "preference/accuracy")
 COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "failed": "red", "incomplete": "yellow", "pending": "dim"}
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -48,26 +49,32 @@ def status_text(status: str) -> Text:
     return plain(status, COLOURS.get(status, ""))
 
 
-def show_summary(summary: dict[str, Any]) -> None:
-    _show_checkpoints([entry for entry in summary["checkpoints"] if entry["status"] != "pending" or entry["metrics"]])
+def show_summary(run: Run) -> None:
+    summary = run.summary
+    _show_checkpoints(
+        run, [entry for entry in summary["checkpoints"] if entry["status"] != "pending" or entry["metrics"]]
+    )
     for change in (change for change in summary["changes"] if change["better"]):
         against = "all before it" if change["pooled"] else f"{change['since']}, at {change['at']}"
         amount = interval(change["difference"], signed=True)
         say(f"+ {change['metric']} improved from {change['began']} on: {amount} against {against}.", "green")
-    show_findings(summary["findings"])
+    for note in summary["notes"]:
+        if note.get("important"):
+            say(f"Note: {note['message']}")
+    show_findings(run)
     if keep := summary["recommended"]:
         say(keep["message"])
     out.print(Text.assemble("Verdict: ", (summary["verdict"], f"bold {COLOURS[summary['verdict']]}")))
     say(f"Report: {summary['report']}")
 
 
-def show_findings(findings: list[dict[str, Any]]) -> None:
+def show_findings(run: Run) -> None:
     """Those that aren't errors, which go to standard error."""
-    for finding in findings:
-        if not finding["code"].startswith(("checkpoint_", "step_failed", "check_invalid")):
+    for finding in run.summary["findings"]:
+        if (severity := run.catalogue.finding(finding["code"]).severity) != "error":
             name, message = finding["checkpoint"], finding["message"]
             where = f"{name}: " if name and name not in message else ""
-            say(f"! {where}{message}", "red" if finding["code"] == "check_failed" else "yellow")
+            say(f"{'-' if severity == 'note' else '!'} {where}{message}", COLOURS.get(severity, ""))
 
 
 def show_errors(errors: Iterable[tuple[str | None, str]]) -> None:
@@ -96,13 +103,18 @@ def show_comparison(comparison: dict[str, Any]) -> None:
         )
         for prompt in prompts["lost"][:5] + prompts["gained"][:5]:
             say(f"  {prompt['sample_id']}: {number(prompt['before'])} → {number(prompt['after'])}")
+    for check in comparison["checks"]:
+        if check["result"] == "fail":
+            say(f"! {check['message']}", "red")
 
 
-def _show_checkpoints(entries: list[dict[str, Any]]) -> None:
+def _show_checkpoints(run: Run, entries: list[dict[str, Any]]) -> None:
     if not entries:
         return
     present = {metric for entry in entries for metric in entry["metrics"]}
-    main, *others = [m for m in ("reward/total", *BESIDE_THE_REWARD) if m in present] or sorted(present)[:3] or [""]
+    main, *others = (
+        [m for m in (TOTAL, *run.catalogue.headlines(present)) if m in present] or sorted(present)[:3] or [""]
+    )
     others = others[: max(1, (out.width - 64) // 15)]
     step = -(-len(entries) // MOST_ROWS)
     shown = [e for i, e in enumerate(entries) if i % step == 0 or e is entries[-1]]
@@ -127,5 +139,4 @@ def _delta(delta: dict[str, Any] | None) -> Text:
     """Bold where the interval leaves out 0."""
     if not delta:
         return plain("–")
-    is_clear = delta["low"] is not None and (delta["low"] > 0 or delta["high"] < 0)
-    return plain(interval(delta, signed=True), "bold" if is_clear else "")
+    return plain(interval(delta, signed=True), "bold" if is_clear(delta) else "")

@@ -9,7 +9,7 @@ import pytest
 from helpers import build, write_jsonl
 from posteval.core.audit.findings import reward_gamed, shortcut_pays
 from posteval.core.audit.summary import audit_summary
-from posteval.core.report.history import History
+from posteval.core.engine.publishing import run_of
 
 NAMES = ("iou", "format", "cot_align", "cot_consis", "k_prec", "k_recall")
 WEIGHTS = {"current": (1, 1, 1, 0.3, 1, 1), "v5": (1, 1, 1, 1, 0, 0), "gated": (1, 1, 1, 1, 1, 1)}
@@ -74,7 +74,7 @@ def audited():
         if checkpoints:
             config = f"[checkpoints]\npaths = {json.dumps(list(checkpoints))}\n[shards]\n{config}"
         plan = build(folder, config)
-        history = History.of(plan)
+        history = run_of(plan)
         findings = [*shortcut_pays(history), *reward_gamed(history)]
         audit = json.loads(json.dumps(audit_summary(history), allow_nan=False))
         return SimpleNamespace(audit=audit, findings=findings, codes=[f.code for f in findings], history=history)

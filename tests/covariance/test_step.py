@@ -12,12 +12,12 @@ import torch
 
 from helpers import build, write_jsonl
 from posteval.core.covariance import art_pairwise_covariance
+from posteval.core.engine.publishing import run_of
 from posteval.core.errors import InputError
 
 pytest.importorskip("pydantic", reason="the pipeline's libraries are not installed")
 
 from posteval.core.covariance import findings
-from posteval.core.report.history import History
 
 CONFIG = """
 [checkpoints]
@@ -53,7 +53,7 @@ def write_checkpoint(folder, step, x, a, b=None, texts=None, *, ids=True, prefix
 
 
 def history(folder, more=FILES, weight=1.0):
-    return History.of(build(folder, CONFIG.format(weight=weight) + more))
+    return run_of(build(folder, CONFIG.format(weight=weight) + more))
 
 
 def covariances(x, r):

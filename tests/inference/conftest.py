@@ -11,9 +11,9 @@ import pytest
 import tokenizers
 
 from helpers import build
-from posteval.core.config.inference import Running
-from posteval.core.inference.language import open_language_model
-from posteval.core.plan.models import model_at
+from posteval.core.models.language import open_language_model
+from posteval.core.models.model import model_at
+from posteval.core.models.settings import Running
 from posteval.core.store import Store
 from posteval.core.store.sources import Digests
 

@@ -10,7 +10,7 @@ import pytest
 
 from helpers import public_data
 from posteval.core.errors import IncompleteError, InputError, PostevalError
-from posteval.core.inference.graph import point_at
+from posteval.core.models.graph import point_at
 
 X = np.random.default_rng(0).normal(size=(23, 4)).astype("f4")
 HAS_CUDA = "CUDAExecutionProvider" in ort.get_available_providers()

@@ -7,9 +7,9 @@ from scipy.special import softmax
 from scipy.stats import entropy, ortho_group
 
 from helpers import write_jsonl
+from posteval.core.engine.publishing import run_of
 from posteval.core.errors import InputError
 from posteval.core.inference import drift
-from posteval.core.report.history import History
 
 
 def cka(x, y):
@@ -67,7 +67,7 @@ def test_the_user_sees_which_layer_moved_and_when(tmp_path, save_onnx, infer):
     for number, late in enumerate((v, v, moved), 1):
         save_onnx(tmp_path / f"run/step-{number}/model.onnx", text, w=w, v=late)
     settings = 'inputs = "x.npy"\nprobes = ["late", "z_early"]\n'
-    _, same, changed = History.of(infer(settings + 'policy_head = "moves"').plan).checkpoints
+    _, same, changed = run_of(infer(settings + 'policy_head = "moves"').plan).checkpoints
 
     table = changed.artifacts["drift"].table("drift.parquet").to_pydict()
     assert table["tensor"] == ["z_early", "late", "outputs/moves"]
@@ -86,7 +86,7 @@ def test_policy_drift_weighs_prompts_alike_and_a_row_without_an_id_as_one(tmp_pa
     x = np.random.default_rng(0).normal(size=(5, 4)).astype("f4")
     np.savez(tmp_path / "x.npz", x=x, sample_id=["a", "a", "a", "", ""])
     before, after = (softmax(save_mlp(tmp_path / f"run/step-{n}/model.onnx", n)(x).y, axis=1) for n in (0, 1))
-    changed = History.of(infer('inputs = "x.npz"\npolicy_head = "y"').plan).checkpoints[1]
+    changed = run_of(infer('inputs = "x.npz"\npolicy_head = "y"').plan).checkpoints[1]
     kl = entropy(after, before, axis=1)
     assert changed.estimates["drift/policy_kl"].value == pytest.approx((kl[:3].mean() + kl[3:].sum()) / 3, rel=1e-4)
 
@@ -98,4 +98,4 @@ def test_with_completions_every_checkpoint_reads_the_baselines(tmp_path, save_la
         write_jsonl(tmp_path / f"run/step-{number}/rank_0.jsonl", [{"sample_id": t, "output_text": t} for t in texts])
     plan = infer('inputs = "completions"\nprobes = ["state"]\n[shards]\nfiles = "rank_*.jsonl"').plan
     states = [[model.state(ids_of(text)).mean(axis=0) for text in written[0]] for model in models]
-    assert History.of(plan).checkpoints[1].estimates["drift/cka/state"].value == pytest.approx(cka(*states), rel=1e-5)
+    assert run_of(plan).checkpoints[1].estimates["drift/cka/state"].value == pytest.approx(cka(*states), rel=1e-5)

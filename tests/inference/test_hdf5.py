@@ -12,9 +12,9 @@ import pytest
 
 from helpers import write_config
 from posteval.core.config import load_config
+from posteval.core.engine.planning import make_plan
 from posteval.core.errors import InputError, StoreError
-from posteval.core.inference.session import Session
-from posteval.core.plan import make_plan
+from posteval.core.models.session import Session
 from posteval.core.store import Store
 
 X = np.random.default_rng(0).normal(size=(2000, 4)).astype("f4")
@@ -24,7 +24,7 @@ KILLED = """
 import os, signal, sys
 from posteval.core.config import load_config
 from posteval.core.inference import hdf5
-from posteval.core.plan import make_plan
+from posteval.core.engine.planning import make_plan
 
 save = hdf5.Writer._save
 def save_then_die(writer, rows):

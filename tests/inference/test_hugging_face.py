@@ -9,14 +9,14 @@ import onnx
 import pytest
 
 from helpers import build, hub_model, public_data, write_jsonl
-from posteval.core.config.inference import RewardOptions, Running
 from posteval.core.errors import IncompleteError, InputError
-from posteval.core.inference.reward import RewardModel
-from posteval.core.inference.rewrites import rewrite_for_cpu
-from posteval.core.inference.tokenizer import Tokenizer
-from posteval.core.inference.weights import load_graph
-from posteval.core.plan.inference import Activations, Recording
-from posteval.core.plan.models import LATE_DEFAULTS, model_at
+from posteval.core.inference.jobs import Activations, Recording
+from posteval.core.models.model import LATE_DEFAULTS, model_at
+from posteval.core.models.rewrites import rewrite_for_cpu
+from posteval.core.models.settings import RewardOptions, Running
+from posteval.core.models.tokenizer import Tokenizer
+from posteval.core.models.weights import load_graph
+from posteval.core.rewards.model_scores import RewardModel
 from posteval.core.store.sources import Digests
 
 torch = pytest.importorskip("torch")
@@ -116,7 +116,7 @@ def test_probes_are_named_after_torch_modules(tmp_path, step, save_llama, open_m
 
 
 def test_a_probe_is_what_its_module_returned_though_the_model_then_adds_to_it_in_place():
-    from posteval.core.inference.export import Traced
+    from posteval.core.models.export import Traced
 
     config = transformers.FalconConfig(vocab_size=40, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
     model = transformers.FalconModel(config).eval().requires_grad_(False)
@@ -126,7 +126,7 @@ def test_a_probe_is_what_its_module_returned_though_the_model_then_adds_to_it_in
 
 def test_a_graph_that_is_right_only_for_short_texts_is_refused(tmp_path):
     """Qwen3.5's linear attention loops over chunks of tokens, and a trace keeps as many turns as it saw."""
-    from posteval.core.inference import export
+    from posteval.core.models import export
 
     sizes = {"vocab_size": 40, "dim": 8, "n_layers": 0}
     model = export.random_model({"model_type": "distilbert", "architectures": ["DistilBertModel"], **sizes})
@@ -138,7 +138,7 @@ def test_a_graph_that_is_right_only_for_short_texts_is_refused(tmp_path):
 
 
 def test_an_infinite_setting_is_read_as_transformers_wrote_it():
-    from posteval.core.inference.export import special_float
+    from posteval.core.models.export import special_float
 
     text = transformers.Mamba2Config(time_step_limit=(0.0, np.inf)).to_json_string()
     assert json.loads(text, object_hook=special_float)["time_step_limit"] == [0, np.inf]

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 from helpers import summarise, write_config, write_jsonl
 from posteval.cli.probes import probes
 from posteval.core.config import load_config
+from posteval.core.engine.ledger import remember
+from posteval.core.engine.planning import make_plan
+from posteval.core.engine.publishing import publish
 from posteval.core.errors import IncompleteError, InputError
-from posteval.core.inference.files import model_files
-from posteval.core.plan import make_plan
-from posteval.core.plan.ledger import remember
-from posteval.core.report.publish import publish
+from posteval.core.models.files import model_files
 from posteval.core.store.sources import Digests
 
 X = np.random.default_rng(0).normal(size=(9, 4)).astype("f4")
@@ -63,7 +63,7 @@ def test_a_baseline_deleted_before_these_settings_gives_no_drift(tmp_path, run, 
     shutil.rmtree(tmp_path / "run/step-1")
     plan = infer('inputs = "x.npy"\nprobes = ["hidden"]').plan
     assert set(plan.checkpoints["step-2"].jobs) == {"activations"}
-    [note] = publish(plan)["notes"]
+    [note] = publish(plan).summary["notes"]
     assert note["message"].startswith("There is no drift: the baseline, step-1, was deleted")
 
 
@@ -77,9 +77,9 @@ def test_a_baseline_deleted_before_it_ran_at_all_says_why_there_is_no_drift(tmp_
 
 
 def test_a_checkpoint_deleted_before_these_settings_says_why_it_has_no_drift(tmp_path, run, infer):
-    assert not publish(infer('inputs = "x.npy"').plan)["notes"]
+    assert not publish(infer('inputs = "x.npy"').plan).summary["notes"]
     shutil.rmtree(tmp_path / "run/step-2")
-    [note] = publish(infer('inputs = "x.npy"\nprobes = ["hidden"]').plan)["notes"]
+    [note] = publish(infer('inputs = "x.npy"\nprobes = ["hidden"]').plan).summary["notes"]
     assert (note["message"][:17], note["checkpoints"]) == ("There is no drift", ["step-2"])
 
 
@@ -121,7 +121,7 @@ def test_a_cached_hub_model_is_planned_offline_and_imports_nothing_heavy(tmp_pat
     script = """
 import sys
 from posteval.core.config import load_config
-from posteval.core.plan import make_plan
+from posteval.core.engine.planning import make_plan
 model = make_plan(load_config(sys.argv[1])).baseline.jobs["activations"].model
 print(len(model.text_files), *sorted({"onnx", "onnxruntime", "torch", "h5py", "httpx", "httpx2"} & set(sys.modules)))
 """

@@ -5,8 +5,8 @@ import onnxruntime
 import pytest
 from scipy.special import log_softmax, softmax
 
-from posteval.core.inference.graph import TARGETS, Graph, parse
-from posteval.core.inference.rewrites import VOCABULARY_TILE, rewrite_for_cpu
+from posteval.core.models.graph import TARGETS, Graph, parse
+from posteval.core.models.rewrites import VOCABULARY_TILE, rewrite_for_cpu
 
 LEAST = np.finfo("f4").min
 ATTENTION = """(float[] q, float[] k, float[] v, float[] mask, int64[5] repeated, int64[4] merged) => (float[] y) {

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from helpers import write_jsonl
 from posteval.core.errors import InputError
-from posteval.core.inference.language import NotALanguageModel
-from posteval.core.inference.text import batches, spans
+from posteval.core.models.language import NotALanguageModel
+from posteval.core.models.text import batches, spans
 
 TEXTS = ["abc", "the cats", "a", "zebra crossing", "abc", "", "the dogs"]
 SHARDS = '\n[shards]\nfiles = "rank_*.jsonl"\n'
@@ -162,8 +162,8 @@ def test_onnx_models_need_neither_torch_nor_transformers(step, save_language_mod
 import sys
 sys.modules.update(torch=None, transformers=None, onnxscript=None)
 from posteval.core.config import Config
-from posteval.core.inference.language import open_language_model
-from posteval.core.plan import make_plan
+from posteval.core.models.language import open_language_model
+from posteval.core.engine.planning import make_plan
 plan = make_plan(Config(store="{step}/out", checkpoints={{"paths": ["{step}"]}},
                         inference={{"model": ".", "inputs": "{step.parent}/texts.txt"}}))
 job = plan.baseline.jobs["activations"]

@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 from helpers import write_config, write_jsonl
-from posteval.core.operations.sweep import Request, Sweep
+from posteval.core.engine.requests import Request
+from posteval.core.engine.sweep import plan_sweep
 from posteval.flows.server import LocalServer, using
 
 DEADLINE = 300
@@ -104,11 +105,11 @@ class Run:
 
     def sweep(self, config=None, **request):
         """The whole sweep in this thread, without Prefect. Returns the summary."""
-        sweep = Sweep(Request(config or self.config, **request))
-        sweep.begin()
-        for job in sweep.jobs:
-            sweep.plan.store.make(job)
-        return sweep.report()
+        sweep = plan_sweep(config or self.config, Request(**request))
+        sweep.publisher.remember()
+        for job in sweep.backlog.jobs:
+            sweep.backlog.plan.store.make(job)
+        return sweep.publisher.publish(replan=True).summary
 
     def undisturbed(self, more=""):
         """The results of the run as it is now, from a store of its own."""

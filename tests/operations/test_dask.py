@@ -47,7 +47,7 @@ def cluster(module_processes, until):
 
 
 def test_gpu_tasks_land_on_the_worker_that_has_one_and_results_equal_the_local_ones(run, api, cluster, monkeypatch):
-    monkeypatch.setattr("posteval.core.plan.rollouts.FAN_OUT_FROM_BYTES", 0)
+    monkeypatch.setattr("posteval.core.rollouts.jobs.FAN_OUT_FROM_BYTES", 0)
     gpu, cpu = cluster.pid_of("gpu"), cluster.pid_of("cpu")
     more = run.GATED + run.COVARIANCE
     run.configure(more, cluster.setting)

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from posteval import flows
+from posteval.core.covariance.jobs import GroupCovariance
+from posteval.core.engine import ledger
 from posteval.core.errors import InputError, PostevalError
-from posteval.core.plan import ledger
-from posteval.core.plan.covariance import GroupCovariance
-from posteval.core.plan.rollouts import LoadRollouts
+from posteval.core.rollouts.jobs import LoadRollouts
 from posteval.core.store import Store
 
 AT_ONCE = "quiet_seconds = 0"
@@ -49,7 +49,7 @@ def test_a_run_has_readable_names_and_its_summary_as_an_artifact(run, api, until
 
 
 def test_a_backfill_is_batched_and_its_report_is_usable_midway(run, api, until, loads, monkeypatch):
-    monkeypatch.setattr("posteval.core.operations.sweep.WAVE_SECONDS", 1e6)  # however slow this machine is
+    monkeypatch.setattr("posteval.core.engine.backlog.WAVE_SECONDS", 1e6)  # however slow this machine is
     run.save(*range(0, 330, 10))
     midway = []
     loads.before = lambda name, _: name == "checkpoint-10" and midway.append(run.published())
@@ -111,13 +111,13 @@ def test_a_schedule_leaves_bad_input_alone_until_it_changes_and_backs_off_from_t
     run.save(0, 10, 20)
     (run.folder / "run/checkpoint-10/rank_1.jsonl").write_text("not json\n{}\n")
     loads.before = lambda name, attempt: name == "checkpoint-20" and attempt == 1 and 1 / 0
-    monkeypatch.setattr(ledger, "FIRST_REST_SECONDS", 1000)
+    monkeypatch.setattr(ledger, "FIRST_BACKOFF_SECONDS", 1000)
     for _ in range(2):
         with pytest.raises(flows.UnfinishedError):
             flows.sweep(run.config)
     assert loads == {"checkpoint-0": 1, "checkpoint-10": 1, "checkpoint-20": 1}
 
-    monkeypatch.setattr(ledger, "FIRST_REST_SECONDS", 0)
+    monkeypatch.setattr(ledger, "FIRST_BACKOFF_SECONDS", 0)
     with pytest.raises(flows.UnfinishedError):
         flows.sweep(run.config)
     assert loads == {"checkpoint-0": 1, "checkpoint-10": 1, "checkpoint-20": 2}

@@ -11,11 +11,11 @@ import pytest
 
 from helpers import posteval, write_jsonl
 from posteval.core.config import load_config
+from posteval.core.engine.gc import find_garbage, remove
+from posteval.core.engine.ledger import read_records
+from posteval.core.engine.planning import make_plan
+from posteval.core.engine.sweep import plan_sweep
 from posteval.core.errors import InputError
-from posteval.core.operations.gc import find_garbage, remove
-from posteval.core.operations.sweep import Request, Sweep
-from posteval.core.plan import make_plan
-from posteval.core.plan.ledger import read_records
 from posteval.core.store import Store
 from posteval.core.store.owners import owned_name
 
@@ -28,7 +28,7 @@ def collect(config):
 
 
 def nothing_to_redo(config):
-    return not Sweep(Request(config)).jobs
+    return not plan_sweep(config).backlog.jobs
 
 
 def name_from_an_ended_process():
@@ -160,7 +160,7 @@ def test_an_artifact_stays_if_a_sweep_comes_to_need_it_after_gc_has_looked(run):
     garbage = find_garbage(plan)
     assert garbage
     run.configure()
-    with Sweep(Request(run.config)).leased():
+    with plan_sweep(run.config).backlog.leased():
         assert list(remove(plan.store, garbage)) == []
 
 

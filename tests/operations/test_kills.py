@@ -3,8 +3,8 @@
 import sys
 
 from posteval.core.config import load_config
-from posteval.core.operations.gc import find_garbage, remove
-from posteval.core.plan import make_plan
+from posteval.core.engine.gc import find_garbage, remove
+from posteval.core.engine.planning import make_plan
 
 # Sweeps into out-1, out-2 and so on, each in a fork that is killed as it is about to change the store for the
 # nth time, until one gets through. A file that is being opened is left half written.
@@ -12,7 +12,7 @@ KILLER = """
 import itertools, os, pathlib, signal, sys
 import posteval.core.covariance.pressure, posteval.core.report.page, posteval.core.report.summary
 import posteval.core.rewards.raw, posteval.core.rewards.scores, posteval.core.rollouts.load
-from posteval.core.operations.sweep import Request, Sweep
+from posteval.core.engine.sweep import plan_sweep
 
 def sweep_until(stage, config):
     changes = itertools.count(1)
@@ -27,12 +27,12 @@ def sweep_until(stage, config):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
-    sweep = Sweep(Request(str(config)))
-    sweep.begin()
-    with sweep.leased():
-        for job in sweep.jobs:
-            sweep.plan.store.make(job)
-    sweep.report()
+    sweep = plan_sweep(str(config))
+    sweep.publisher.remember()
+    with sweep.backlog.leased():
+        for job in sweep.backlog.jobs:
+            sweep.backlog.plan.store.make(job)
+    sweep.publisher.publish(replan=True)
 
 original = pathlib.Path(sys.argv[1])
 for stage in itertools.count(1):

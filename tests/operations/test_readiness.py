@@ -7,17 +7,18 @@ import time
 import pytest
 
 from helpers import write_jsonl
-from posteval.core.operations.announcements import news
-from posteval.core.operations.sweep import Request, Sweep
+from posteval.core.engine.announcements import news
+from posteval.core.engine.requests import Request
+from posteval.core.engine.sweep import plan_sweep
 from posteval.core.store import Store
 
 AT_ONCE = "quiet_seconds = 0"
 
 
 def waiting(run):
-    sweep = Sweep(Request(run.config, scheduled=True))
-    assert not sweep.waiting.keys() & sweep.turns.keys()
-    return sweep.waiting
+    sweep = plan_sweep(run.config, Request(scheduled=True))
+    assert not sweep.planner.waiting.keys() & sweep.backlog.by_checkpoint.keys()
+    return sweep.planner.waiting
 
 
 def test_files_must_have_been_quiet_whatever_their_modification_time(run, monkeypatch):
@@ -112,9 +113,13 @@ def test_a_checkpoint_that_is_being_deleted_is_not_evaluated_from_what_is_left(r
 def test_a_half_written_baseline_is_not_evaluated_either(run):
     run.configure("[shards]\nranks = 2", AT_ONCE)
     run.save(0, ranks=1)
-    sweep = Sweep(Request(run.config, scheduled=True))
-    summary = sweep.report()
-    assert (sweep.jobs, sweep.errors(), news(sweep.plan.store, summary, sweep.awaited)) == ([], [], [])
+    sweep = plan_sweep(run.config, Request(scheduled=True))
+    summary = (published := sweep.finish()).summary
+    assert (
+        sweep.backlog.jobs,
+        sweep.failures(published),
+        news(sweep.backlog.plan.store, summary, sweep.planner.awaited),
+    ) == ([], [], [])
     assert run.statuses(summary) == {"checkpoint-0": "incomplete"}
 
 

@@ -10,9 +10,10 @@ import pytest
 
 from helpers import posteval
 from posteval.core.config import load_config
-from posteval.core.operations.gc import find_garbage, remove
-from posteval.core.operations.sweep import Request, Sweep
-from posteval.core.plan import make_plan
+from posteval.core.engine.gc import find_garbage, remove
+from posteval.core.engine.planning import make_plan
+from posteval.core.engine.requests import Request
+from posteval.core.engine.sweep import plan_sweep
 from posteval.core.store import Store
 
 s3fs = pytest.importorskip("s3fs")
@@ -21,12 +22,12 @@ pytest.importorskip("moto.server")
 KILLED_BEFORE_A_MANIFEST = """
 import os, sys
 import posteval.core.store
-from posteval.core.operations.sweep import Request, Sweep
+from posteval.core.engine.sweep import plan_sweep
 
-sweep = Sweep(Request(sys.argv[1]))
-sweep.begin()
+sweep = plan_sweep(sys.argv[1])
+sweep.publisher.remember()
 posteval.core.store.write_once = lambda url, content: os.kill(os.getpid(), 9)
-sweep.plan.store.make(sweep.jobs[0])
+sweep.backlog.plan.store.make(sweep.backlog.jobs[0])
 """
 
 
@@ -79,7 +80,7 @@ def test_a_run_on_s3_equals_the_local_one(run, api, s3, bucket, upload):
     assert all(s3.isfile(url) for url in summary["checkpoints"][1]["artifacts"].values())
 
     s3.rm(f"{bucket}/run/checkpoint-0", recursive=True)
-    assert not Sweep(Request(run.config)).jobs
+    assert not plan_sweep(run.config).backlog.jobs
     assert not collect(run.config)
     assert run.accuracy(run.sweep()) == run.right
 
@@ -87,10 +88,10 @@ def test_a_run_on_s3_equals_the_local_one(run, api, s3, bucket, upload):
 def test_a_schedule_waits_on_s3_too(run, upload):
     run.save(0)
     upload(execution="quiet_seconds = 1000")
-    assert list(Sweep(Request(run.config, scheduled=True)).waiting) == ["checkpoint-0"]
+    assert list(plan_sweep(run.config, Request(scheduled=True)).planner.waiting) == ["checkpoint-0"]
     run.save(10, ranks=1)
     upload(execution="quiet_seconds = 0")
-    assert list(Sweep(Request(run.config, scheduled=True)).turns) == ["checkpoint-0"]
+    assert list(plan_sweep(run.config, Request(scheduled=True)).backlog.by_checkpoint) == ["checkpoint-0"]
 
 
 def test_an_upload_without_its_manifest_is_no_artifact_and_gc_takes_it(run, s3, bucket, upload, processes):
@@ -107,14 +108,14 @@ def test_an_upload_without_its_manifest_is_no_artifact_and_gc_takes_it(run, s3, 
     assert {item.why for item in collect(run.config)} == {"abandoned", "superseded"}
     assert not set(stray) & set(s3.find(f"{bucket}/out/artifacts"))
     assert len(s3.glob(f"{bucket}/out/artifacts/scores/*/manifest.json")) == 1
-    assert not Sweep(Request(run.config)).jobs
+    assert not plan_sweep(run.config).backlog.jobs
 
 
 def test_of_two_writers_the_first_to_publish_wins(run, upload, monkeypatch):
     run.save(0)
     upload()
-    sweep = Sweep(Request(run.config))
-    job, build, first = sweep.jobs[0], type(sweep.jobs[0]).build, []
+    sweep = plan_sweep(run.config)
+    job, build, first = sweep.backlog.jobs[0], type(sweep.backlog.jobs[0]).build, []
 
     def overtaken(job, store, out):
         monkeypatch.undo()
@@ -122,7 +123,7 @@ def test_of_two_writers_the_first_to_publish_wins(run, upload, monkeypatch):
         build(job, store, out)
 
     monkeypatch.setattr(type(job), "build", overtaken)
-    assert [sweep.plan.store.make(job)] == first
+    assert [sweep.backlog.plan.store.make(job)] == first
 
 
 def test_a_missing_bucket_is_explained(run, s3):

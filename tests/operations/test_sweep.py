@@ -8,10 +8,11 @@ from itertools import pairwise
 import pytest
 
 from helpers import posteval
+from posteval.core.engine.backfill import Steps, coarse_to_fine
+from posteval.core.engine.batches import MOST_BYTES, batches
+from posteval.core.engine.requests import Request
+from posteval.core.engine.sweep import plan_sweep
 from posteval.core.errors import InputError
-from posteval.core.operations.backfill import Steps, coarse_to_fine
-from posteval.core.operations.batches import MOST_BYTES, batches
-from posteval.core.operations.sweep import Request, Sweep
 from posteval.core.store import Job, Source
 
 
@@ -51,13 +52,15 @@ def test_every_prefix_of_a_backfill_spans_the_run_evenly(count):
 )
 def test_a_backfill_takes_its_steps_and_the_baseline_coarse_to_fine(run, steps, expected):
     run.save(*range(0, 80, 10))
-    assert list(Sweep(Request(run.config, backfill=steps)).turns) == [f"checkpoint-{step}" for step in expected]
+    assert list(plan_sweep(run.config, Request(backfill=steps)).backlog.by_checkpoint) == [
+        f"checkpoint-{step}" for step in expected
+    ]
 
 
 def test_a_range_without_checkpoints_says_which_there_are(run):
     run.save(0, 10, 20)
     with pytest.raises(InputError, match=r"fits --from 30\. The run's steps are 0, 10, 20"):
-        Sweep(Request(run.config, backfill=Steps(30)))
+        plan_sweep(run.config, Request(backfill=Steps(30)))
     with pytest.raises(InputError, match="Swap"):
         Steps(20, 10)
     with pytest.raises(InputError, match="1 or more"):
@@ -101,22 +104,22 @@ def test_small_jobs_share_tasks_and_large_ones_fan_out():
 
 def test_a_slow_sweep_does_not_put_its_older_view_over_a_newer_report(run):
     run.save(0, 10)
-    slow = Sweep(Request(run.config))
-    slow.begin()
+    slow = plan_sweep(run.config)
+    slow.publisher.remember()
     run.save(20)
     run.sweep()
     run.save(30, ranks=1).joinpath("rank_0.jsonl").write_text('{"sample_id": ')  # neither has seen this one
-    slow.report()
+    published = slow.finish()
     assert run.accuracy(run.published()) == {name: run.right[name] for name in run.right if name != "checkpoint-30"}
-    assert not slow.errors()
+    assert not slow.failures(published)
 
 
 def test_a_sweep_that_is_overtaken_while_it_writes_the_report_writes_again(run, monkeypatch):
     run.save(0, 10)
     run.sweep()
     (run.store / "summary.json").unlink()
-    slow = Sweep(Request(run.config))
-    write = slow.plan.store.write
+    slow = plan_sweep(run.config)
+    write = slow.backlog.plan.store.write
 
     def overtaken(name, content):
         if name == "report.html":
@@ -124,7 +127,7 @@ def test_a_sweep_that_is_overtaken_while_it_writes_the_report_writes_again(run, 
             run.sweep()
         write(name, content)
 
-    monkeypatch.setattr(slow.plan.store, "write", overtaken)
-    slow.report(replan=False)
+    monkeypatch.setattr(slow.backlog.plan.store, "write", overtaken)
+    slow.finish()
     assert run.accuracy(run.published()) == run.right
     assert "checkpoint-20" in run.right

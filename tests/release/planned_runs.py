@@ -56,7 +56,7 @@ SHARED_KINDS = {"reward": ("temporal", "use", "column", "function"), "preference
 def planned_jobs(config):
     """Every job that the configuration calls for, each after those that it holds."""
     from posteval.core.config import load_config
-    from posteval.core.plan import make_plan
+    from posteval.core.engine.planning import make_plan
 
     found = {}
 

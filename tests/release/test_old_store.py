@@ -22,7 +22,7 @@ BY_NAME |= {"weights", "gates", "now", "needed"}
 
 
 def run_command(folder):
-    return posteval("run", folder / "posteval.toml", "--json")
+    return posteval("run", folder / "posteval.toml", "--json", "--in-process")
 
 
 @dataclass

@@ -9,8 +9,8 @@ import pytest
 
 from helpers import build, summarise, write_jsonl
 from posteval.core.config import load_config
-from posteval.core.plan import make_plan
-from posteval.core.report.publish import publish
+from posteval.core.engine.planning import make_plan
+from posteval.core.engine.publishing import publish
 
 # Names and text as models and their users write them. None may be read as markup.
 LAST = "<b>last&amp;<i>-40"
@@ -124,5 +124,5 @@ def everything(tmp_path_factory):
         shard.write('{"sample_id": "q0", <blink>\n{"sample_id": "q0", "completion": "0", "ground_truth": 0}\n')
     build(folder, EVERYTHING)
     (folder / "run/step-20").mkdir()
-    found = _outputs(publish(make_plan(load_config(folder))), folder)
+    found = _outputs(publish(make_plan(load_config(folder))).summary, folder)
     return SimpleNamespace(**vars(found), last=LAST, reward=REWARD, level=LEVEL, tensor=TENSOR, completion=COMPLETION)

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import ttest_rel, zscore
 
 from helpers import build, finding_codes, write_jsonl
-from posteval.core.report.history import History
+from posteval.core.engine.publishing import run_of
 from posteval.core.report.recommend import recommend
 from posteval.core.retention.findings import forgetting
 
@@ -128,7 +128,7 @@ def test_without_rewards_the_lowest_loss_is_kept_and_its_forgetting_named(tmp_pa
             rows = ({"section_id": f"s{i}", "loss": level + i % 2 / 1e4} for i in range(40))
             write_jsonl(tmp_path / f"run/step-{step}/{file}.jsonl", rows)
     retention = 'corpus = "corpus.jsonl"\nfrac = 0.5\nlosses = "old.jsonl"\nvalidation_losses = "new.jsonl"'
-    history = History.of(build(tmp_path, f'[checkpoints]\nglob = "run/*"\n[retention]\n{retention}'))
+    history = run_of(build(tmp_path, f'[checkpoints]\nglob = "run/*"\n[retention]\n{retention}'))
     keep = recommend(history, list(forgetting(history)))
     assert (keep["name"], keep["metric"]) == ("step-1", "validation/loss")
     assert keep["faults"] == ["it has begun to forget (retention/loss 2.500, from 2.000)"]

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from scipy.special import log_softmax
 from tokenizers import Tokenizer, models
 
-from posteval.core.inference.language import LanguageModel
+from posteval.core.models.language import LanguageModel
 
 LETTERS = ascii_letters + " \n:<>é"
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from helpers import build, summarise, write_jsonl
+from posteval.core.engine.publishing import run_of
 from posteval.core.errors import InputError
-from posteval.core.plan.logprobs import LogProbs
-from posteval.core.report.history import History
 from posteval.core.retention import build_retention_slice, section_rank
 from posteval.core.retention.findings import forgetting, most_forgotten
+from posteval.core.retention.logprob_jobs import LogProbs
 
 RUN = '[checkpoints]\nglob = "run/step-*"\n'
 SLICE = '[retention]\ncorpus = "corpus.jsonl"\nfrac = 0.4\n'
@@ -48,7 +48,7 @@ def notes(summary):
 
 
 def found(folder, config):
-    return list(forgetting(History.of(build(folder, config))))
+    return list(forgetting(run_of(build(folder, config))))
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +97,7 @@ def test_losses_are_over_all_tokens_with_paired_deltas_and_a_breakdown(tmp_path,
 
 
 def test_the_sections_forgotten_most(tmp_path, pair):
-    history = History.of(build(tmp_path, MODEL))
+    history = run_of(build(tmp_path, MODEL))
     rises = {row["section_id"]: (pair[0].logprobs(row["text"]) - pair[1].logprobs(row["text"])).sum() for row in HELD}
     worst = most_forgotten(history, history.checkpoints[1], count=100)
     assert [section.section_id for section in worst] == sorted(rises, key=rises.get, reverse=True)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from helpers import build, summarise, write_jsonl
+from posteval.core.engine.publishing import run_of
 from posteval.core.errors import InputError
 from posteval.core.preference.findings import chosen_fell, prefers_rejected
-from posteval.core.report.history import History
 
 PAIRS = '[preference]\npairs = "pairs.jsonl"\n'
 MODEL = f'[checkpoints]\nglob = "run/step-*"\n[inference]\nmodel = "model.onnx"\n{PAIRS}'
@@ -180,7 +180,7 @@ def test_findings_across_checkpoints(tmp_path, bigram):
     def findings(*policies):
         for step, policy in enumerate([start, *policies]):
             policy.save(tmp_path / f"run/step-{step}")
-        history = History.of(build(tmp_path, MODEL))
+        history = run_of(build(tmp_path, MODEL))
         return {finding.code: finding for detect in (chosen_fell, prefers_rejected) for finding in detect(history)}
 
     start = bigram(0)

@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from helpers import build, hub_model, public_data, write_jsonl
-from posteval.core.report.history import History
+from posteval.core.engine.publishing import run_of
+from posteval.core.results.run import Run
 from posteval.core.retention.findings import forgetting
 
 pytestmark = pytest.mark.hub
@@ -33,7 +34,7 @@ def run(tmp_path_factory):
         preference.pairs = "pairs.jsonl"
         """,
     )
-    history = History.of(plan)
+    history = run_of(plan)
     texts = pq.read_table(history.artifacts["slice"].path("sections.parquet"))["text"].to_pylist()
 
     def score(name):
@@ -73,7 +74,7 @@ def test_a_copy_gives_zero_and_no_finding(run):
     base, copy, _ = history.checkpoints
     delta = history.difference("retention/loss", copy, base)
     assert (delta.value, delta.low, delta.high) == (0, 0, 0)
-    assert not list(forgetting(History(history.config, [base, copy], base, history.artifacts)))
+    assert not list(forgetting(Run(history.config, history.catalogue, [base, copy], base, artifacts=history.artifacts)))
 
 
 def test_dpo_figures_are_those_of_torch(run):

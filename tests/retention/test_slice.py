@@ -18,14 +18,14 @@ from helpers import build, public_data, write_config, write_jsonl
 from posteval.cli.slice import slice_command
 from posteval.core import records
 from posteval.core.config import load_config
-from posteval.core.config.retention import CorpusFields
+from posteval.core.engine.planning import make_plan
 from posteval.core.errors import InputError
-from posteval.core.plan import make_plan
-from posteval.core.plan.retention import slice_job
 from posteval.core.records import Batch
 from posteval.core.retention import build_retention_slice, content_id, retention_delta, section_rank
 from posteval.core.retention.corpus import Sections, read_sections
+from posteval.core.retention.jobs import slice_job
 from posteval.core.retention.scan import first_slice, frozen_slice
+from posteval.core.retention.settings import CorpusFields
 from posteval.core.store import Store
 from posteval.core.store.sources import Digests
 

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from helpers import finding_codes, table_of, value_of
-from posteval.core.config.inputs import Shards
 from posteval.core.errors import InputError
 from posteval.core.rollouts.columns import field_values, input_columns
+from posteval.core.rollouts.settings import Shards
 from posteval.core.rollouts.table import DETAILS, ROLLOUTS, batches, read_columns, values, write_rollouts
 from posteval.core.store import Draft
 

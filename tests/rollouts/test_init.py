@@ -3,8 +3,7 @@
 import pytest
 
 from helpers import finding_codes, posteval, summarise, value_of, write_jsonl
-from posteval.core.checkpoints import discover
-from posteval.core.config.inputs import Checkpoints
+from posteval.core.checkpoints import Checkpoints, discover
 from posteval.core.errors import InputError
 from posteval.core.starter.survey import survey
 from posteval.core.starter.template import configuration

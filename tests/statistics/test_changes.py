@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.bench_statistics import false_alarms, history_of, observed, skills
-from posteval.core.report.changes import changes
+from posteval.core.results.changes import changes
 
 
 def run(scales, prompts=500):

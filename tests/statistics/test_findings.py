@@ -4,8 +4,8 @@ import pytest
 from scipy import stats
 
 from helpers import build, finding_codes, summarise, write_jsonl
-from posteval.core.report.compare import compare
-from posteval.core.report.history import History
+from posteval.core.engine.publishing import run_of
+from posteval.core.results.compare import compare
 
 CONFIG = '[checkpoints]\nglob = "step-*"\n[[rewards]]\nname = "correct"\nuse = "math.numeric"\n'
 RIGHT, WRONG = r"\boxed{7}", r"\boxed{3}"
@@ -81,7 +81,7 @@ def test_compare_lists_only_the_prompts_that_changed_beyond_sampling(tmp_path):
     before, after = {0: 16, 1: 0, 2: 8}, {0: 1, 1: 15, 2: 11}
     for step, rights in enumerate((before, after)):
         write(tmp_path, step, lambda p, r, rights=rights: RIGHT if r < rights.get(p, 8) else WRONG, rollouts=16)
-    history = History.of(build(tmp_path, CONFIG))
+    history = run_of(build(tmp_path, CONFIG))
     found = compare(history, *history.checkpoints)["prompts"]["reward/correct"]
     assert (found["shared"], found["rose"], found["fell"]) == (40, 2, 1)
     assert ([p["sample_id"] for p in found["lost"]], [p["sample_id"] for p in found["gained"]]) == (["0"], ["1"])

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.bench_statistics import coverage, paired_coverage
-from posteval.core.statistics import Sample, difference, mean, pass_at_k, units_to_settle
+from posteval.core.results.statistics import Sample, difference, mean, pass_at_k, units_to_settle
 
 rng = np.random.default_rng(0)
 A, B = rng.normal(size=(2, 12))

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from functools import cache, partial
+from functools import cache
 from hashlib import sha256
 from importlib.metadata import distribution
 from pathlib import Path
@@ -11,26 +11,20 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from posteval import __version__
-from posteval.core.report import glossary, words
-from posteval.core.report.history import History
-from posteval.core.report.overview import Json, Overview, count, is_clear
+from posteval.core.config import Config
 from posteval.core.report.page import provenance
 from posteval.core.report.page.prompts import clipped, prompt_views
 from posteval.core.report.page.sections import sections
 from posteval.core.report.page.series import chart_data
-from posteval.core.retention.findings import most_forgotten
+from posteval.core.results import words
+from posteval.core.results.overview import Overview
+from posteval.core.results.run import Run
+from posteval.core.version import __version__
 
 TEMPLATES = Path(__file__).with_name("templates")
+CORE = Path(__file__).parents[2]
+"""Each step keeps its section's templates in its own folder."""
 SCRIPTS = ("common.js", "charts.js", "prompts.js", "links.js")
-
-# The section with the evidence for a finding that has no chart, by a word of its code. The rest is under Data.
-EVIDENCE = {
-    "checks": ("check",),
-    "audit": ("pays", "true"),
-    "retention": ("slice", "section", "loss"),
-    "preference": ("preferences", "length", "answers", "label", "annotators", "tokenizers"),
-}
 
 _FIGURE = re.compile(
     r"(?P<range>\[[-+−\d.,e]+, [-+−\d.,e]+\])|(?P<basis>\(95% interval[^)]*\))"
@@ -38,32 +32,24 @@ _FIGURE = re.compile(
 )
 
 
-def page(summary: Json, history: History) -> str:
-    overview = Overview(summary)
-    shown, views = list(sections(overview, history.config)), prompt_views(overview, history)
-    anchors = {section.id for section in shown} | ({"checks"} if summary["checks"] else set())
-    losses = history.having("retention/loss")
+def page(run: Run[Config]) -> str:
+    overview = Overview(run)
+    shown, views = list(sections(overview)), prompt_views(overview)
+    titles = {section.id: section.title for section in shown} | {"data": "Data"}
     scripts, allowed = _scripts()
     template = _environment().get_template("page.html")
     return template.render(
-        summary=summary,
+        summary=run.summary,
         overview=overview,
-        history=history,
-        config=history.config,
+        run=run,
+        config=run.config,
         sections=shown,
+        section_titles=titles | ({"checks": "Checks"} if run.summary["checks"] else {}),
         views=views,
-        forgotten=most_forgotten(history, losses[-1]) if losses else [],
         data=chart_data(overview) | {"views": views},
-        direction=partial(glossary.direction, config=history.config),
-        section_for=partial(_section_for, anchors=anchors),
         scripts=scripts,
         allowed_scripts=allowed,
     )
-
-
-def _section_for(code: str, anchors: set[str]) -> str:
-    known = (name for name, marks in EVIDENCE.items() if name in anchors and set(marks) & set(code.split("_")))
-    return next(known, "data")
 
 
 def _anchor(metric: str) -> str:
@@ -83,7 +69,7 @@ def _prose(message: str) -> Markup:
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=FileSystemLoader(TEMPLATES),
+        loader=FileSystemLoader([TEMPLATES, CORE]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -91,8 +77,8 @@ def _environment() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters |= {"number": words.number, "anchor": _anchor, "prose": _prose, "clipped": clipped}
-    environment.filters |= {"count": count, "term": glossary.term, "breakdown": glossary.breakdown}
-    environment.globals |= {"is_clear": is_clear, "provenance": provenance, "version": __version__}
+    environment.filters |= {"count": words.count}
+    environment.globals |= {"is_clear": words.is_clear, "provenance": provenance, "version": __version__}
     return environment
 
 

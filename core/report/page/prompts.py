@@ -12,13 +12,14 @@ import pyarrow.parquet as pq
 from jinja2.utils import htmlsafe_json_dumps
 
 from posteval.core.arrays import Groups, Ints, flat, floats
-from posteval.core.report.compare import prompt_changes
-from posteval.core.report.glossary import TOTAL, direction
-from posteval.core.report.history import History, Results
-from posteval.core.report.overview import Json, Overview, count
+from posteval.core.results.compare import prompt_changes
+from posteval.core.results.declarations import TOTAL
+from posteval.core.results.overview import Json, Overview
+from posteval.core.results.run import Results, Run
+from posteval.core.results.statistics import ROUND_OFF
+from posteval.core.results.words import count
 from posteval.core.rewards.scores import SCORES
 from posteval.core.rollouts.table import ROLLOUTS, values
-from posteval.core.statistics import ROUND_OFF
 
 MOST_VIEWS = 5
 MOST_PROMPTS = 60
@@ -40,31 +41,30 @@ class Question:
     """Those that got worse come first. Otherwise, the largest changes either way."""
 
 
-def prompt_views(overview: Overview, history: History) -> list[Json]:
+def prompt_views(overview: Overview) -> list[Json]:
     """One for each reward that a finding says got worse, and one of the baseline against the latest."""
-    scored = {r.name: r for r in history.checkpoints if {"rollouts", "scores"} <= r.artifacts.keys()}
+    run = overview.run
+    scored = {r.name: r for r in run.checkpoints if {"rollouts", "scores"} <= r.artifacts.keys()}
     if not scored:
         return []
-    questions = _questions(overview, history, list(scored))
-    views = [view for q in questions if (view := _paired(history, q, scored[q.before], scored[q.after]))["prompts"]]
-    latest = list(scored.values())[-min(overview.window, MOST_POOLED_CHECKPOINTS) :]
-    # Checkpoints that draw their own prompts share a few by chance.
-    if all(2 * view["total"] < latest[-1].artifacts["rollouts"].facts["prompts"] for view in views):
-        views.append(_unpaired(latest))
+    asked = [(q, scored[q.before], scored[q.after]) for q in _questions(overview, list(scored))]
+    views = [_paired(run, q, before, after) for q, before, after in asked if _are_paired(run, q.metric, after, before)]
+    if not views:
+        views.append(_unpaired(list(scored.values())[-min(overview.window, MOST_POOLED_CHECKPOINTS) :]))
     return [_bounded(view, MOST_BYTES // len(views)) for view in views]
 
 
-def _questions(overview: Overview, history: History, scored: list[str]) -> Iterator[Question]:
-    summary, rewards = overview.summary, {TOTAL, *(f"reward/{reward.name}" for reward in history.config.rewards)}
+def _questions(overview: Overview, scored: list[str]) -> Iterator[Question]:
+    summary, rewards = overview.summary, {TOTAL, *overview.rewards}
     start = summary["baseline"] if summary["baseline"] in scored else scored[0]
     falls = {c["metric"]: (c["since"], c["at"]) for c in summary["changes"] if not c["better"]}
     asked: dict[str, Question] = {}
-    for finding in (finding for worry in overview.worries for finding in worry.findings):
+    for finding in (finding for group in overview.groups for finding in group.findings):
         if finding["code"] in ("regression", "reward_gamed", "check_failed") and finding["metric"] in rewards:
             before, after = falls.get(finding["metric"], (start, finding["checkpoint"]))
             if overview.places.get(finding["checkpoint"], -1) > overview.places.get(after, -1):
                 # That fall was over before this finding began, so its prompts are no evidence.
-                before, after = _best_before(overview, history, finding), finding["checkpoint"]
+                before, after = _best_before(overview, finding), finding["checkpoint"]
             if before != after and before in scored and after in scored:
                 asked.setdefault(finding["metric"], Question(finding["metric"], before, after, worse=True))
     yield from islice(asked.values(), MOST_VIEWS - 1)
@@ -73,14 +73,19 @@ def _questions(overview: Overview, history: History, scored: list[str]) -> Itera
         yield overall
 
 
-def _best_before(overview: Overview, history: History, finding: Json) -> str:
-    readings, sign = overview.readings[finding["metric"]], direction(finding["metric"], history.config) or 1
+def _are_paired(run: Run, metric: str, after: Results, before: Results) -> bool:
+    difference = run.difference(metric, after, before)
+    return difference is not None and difference.paired
+
+
+def _best_before(overview: Overview, finding: Json) -> str:
+    readings, sign = overview.readings[finding["metric"]], overview.run.metric(finding["metric"]).sign or 1
     earlier = (place for place in readings if place < overview.places[finding["checkpoint"]])
     return str(overview.entries[max(earlier, key=lambda place: sign * readings[place]["value"])]["name"])
 
 
-def _paired(history: History, question: Question, before: Results, after: Results) -> Json:
-    reward, sign = question.metric.removeprefix("reward/"), direction(question.metric, history.config) or 1
+def _paired(run: Run, question: Question, before: Results, after: Results) -> Json:
+    reward, sign = question.metric.removeprefix("reward/"), run.metric(question.metric).sign or 1
     table = prompt_changes(before, after, reward)
     change = floats(table["change"])
     order = np.argsort(sign * change if question.worse else -np.abs(change), kind="stable")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from posteval.core.report.history import History
-from posteval.core.report.overview import Json
+from posteval.core.results.overview import Json
+from posteval.core.results.run import Run
 from posteval.core.store import Artifact
 
 MOST_REJECTS = 20
@@ -26,9 +26,9 @@ class Work:
     devices: set[str] = field(default_factory=set)
 
 
-def work_by_slot(history: History) -> dict[str, Work]:
+def work_by_slot(run: Run) -> dict[str, Work]:
     slots: dict[str, Work] = {}
-    for _, slot, artifact in _artifacts(history):
+    for _, slot, artifact in _artifacts(run):
         work, manifest = slots.setdefault(slot, Work(artifact)), artifact.manifest
         work.seconds += manifest.seconds * (manifest.key not in work.keys)
         work.keys.add(manifest.key)
@@ -37,29 +37,29 @@ def work_by_slot(history: History) -> dict[str, Work]:
     return slots
 
 
-def libraries(history: History) -> dict[str, list[str]]:
+def libraries(run: Run) -> dict[str, list[str]]:
     """Every version that made some result."""
     versions: dict[str, set[str]] = {}
-    for *_, artifact in _artifacts(history):
+    for *_, artifact in _artifacts(run):
         for library, version in artifact.manifest.libraries.items():
             versions.setdefault(library, set()).add(version)
     return {library: sorted(seen) for library, seen in sorted(versions.items())}
 
 
-def rejected_rows(history: History) -> list[Json]:
+def rejected_rows(run: Run) -> list[Json]:
     rows = (
         row | {"checkpoint": name}
-        for name, slot, artifact in _artifacts(history)
+        for name, slot, artifact in _artifacts(run)
         if slot == "rollouts" and REJECTS in artifact.manifest.files
         for row in artifact.table(REJECTS).slice(0, MOST_REJECTS).to_pylist()
     )
     return list(islice(rows, MOST_REJECTS))
 
 
-def tracebacks(history: History) -> list[Json]:
+def tracebacks(run: Run) -> list[Json]:
     """Each reward's first error in the run."""
     first: dict[str, Json] = {}
-    for name, slot, artifact in _artifacts(history):
+    for name, slot, artifact in _artifacts(run):
         if "first_error" in artifact.facts:
             first.setdefault(slot, artifact.facts | {"slot": slot, "checkpoint": name})
     return list(first.values())[:MOST_TRACEBACKS]
@@ -76,8 +76,8 @@ def distinct_notes(notes: list[Json]) -> list[Json]:
     ]
 
 
-def _artifacts(history: History) -> Iterator[tuple[str | None, str, Artifact]]:
+def _artifacts(run: Run) -> Iterator[tuple[str | None, str, Artifact]]:
     """With the checkpoint's name (None for the run's own) and the slot."""
-    for results in history.checkpoints:
+    for results in run.checkpoints:
         yield from ((results.name, slot, artifact) for slot, artifact in results.artifacts.items())
-    yield from ((None, slot, artifact) for slot, artifact in history.artifacts.items())
+    yield from ((None, slot, artifact) for slot, artifact in run.artifacts.items())

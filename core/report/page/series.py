@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from posteval.core.report.glossary import term
-from posteval.core.report.overview import Json, Overview
-from posteval.core.report.words import units_of
+from posteval.core.results.overview import Json, Overview
 
 BOUNDS = ("value", "low", "high")
 
@@ -34,7 +32,8 @@ def _series(overview: Overview, metric: str) -> Json:
         columns |= {f"delta_{bound}": _rounded(delta.get(bound) for delta in deltas) for bound in BOUNDS}
     columns["n"] = [numbers["n"] for numbers in readings.values()]
     known = {name: column for name, column in columns.items() if column.count(None) < len(column)}
-    return known | {"at": list(readings), "window": window, "unit": term(metric).unit, "units": units_of(metric)}
+    declared = overview.run.metric(metric)
+    return known | {"at": list(readings), "window": window, "unit": declared.unit, "units": declared.counts}
 
 
 def _rounded(values: Iterable[float | None]) -> list[float | None]:

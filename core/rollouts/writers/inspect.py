@@ -10,12 +10,12 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from posteval.core.config.inputs import Shards
 from posteval.core.errors import IncompleteError, InputError
 from posteval.core.records import BATCH_ROWS, MAX_LINE_BYTES, Batch, Record, parse_json
 from posteval.core.rollouts.messages import MODEL, text_of, turns_of
 from posteval.core.rollouts.paths import first_of
 from posteval.core.rollouts.reading import ERROR, FINISH_REASON, TOKENS, Reading
+from posteval.core.rollouts.settings import Shards
 from posteval.core.store import Source
 from posteval.core.store.sources import natural_order
 

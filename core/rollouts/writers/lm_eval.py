@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from posteval.core.config.inputs import Shards
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import Batch, Record, cell_structure
 from posteval.core.rollouts.paths import ABSENT, dig
 from posteval.core.rollouts.reading import Reading, numeric_fields, rows_of, with_rows
+from posteval.core.rollouts.settings import Shards
 
 _FILE_NAME = re.compile(r"samples_(.+?)_(\d{4}-\d\d-\d\dT[-0-9.]*)")
 _USUAL_METRICS = ("exact_match", "acc", "acc_norm")

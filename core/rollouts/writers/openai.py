@@ -6,11 +6,11 @@ A record with only `messages` is a whole conversation. Its prompt is what preced
 from collections.abc import Iterator
 from typing import Any
 
-from posteval.core.config.inputs import Shards
 from posteval.core.records import BadRow, Batch, Record, cell_structure
 from posteval.core.rollouts.messages import MODEL, turns_of
 from posteval.core.rollouts.paths import first_of
 from posteval.core.rollouts.reading import ERROR, FINISH_REASON, TOKENS, Reading, Row, rows_of, with_rows
+from posteval.core.rollouts.settings import Shards
 
 _ENVELOPE = ("request", "responses_create_params", "body", "response", "messages", "input", "choices", "output")
 _REQUESTS = ("", "request.", "request.body.", "body.", "responses_create_params.")

@@ -11,7 +11,6 @@ from itertools import groupby
 import numpy as np
 
 from posteval.core.arrays import Floats
-from posteval.core.config.inputs import Shards
 from posteval.core.records import BadRow, Batch, Record
 from posteval.core.rollouts.reading import (
     GROUP,
@@ -23,6 +22,7 @@ from posteval.core.rollouts.reading import (
     whole_runs,
     with_rows,
 )
+from posteval.core.rollouts.settings import Shards
 
 TRUTH_NAMES = ("ground_truth", "solution", "answer")
 _NOT_REWARDS = {

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from posteval.core.config.inputs import Shards
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import BadRow, Batch, Record
 from posteval.core.rollouts.messages import MODEL
@@ -26,6 +25,7 @@ from posteval.core.rollouts.reading import (
     rows_of,
     with_rows,
 )
+from posteval.core.rollouts.settings import Shards
 
 _NOT_REWARDS = ("id", "example_id", "sample_id", "answer", "step", "advantage", "prompt", "completion", "num_turns")
 _TOKEN_LIMITS = ("max_input_tokens", "max_output_tokens", "max_total_tokens")

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
-from posteval.core.config.inputs import Shards
 from posteval.core.errors import InputError
 from posteval.core.records import Batch, Record
 from posteval.core.rollouts.messages import Turn, is_plain, turn_from_text
 from posteval.core.rollouts.reading import DECODED, DERIVED, GROUP, Reading, Row, rows_of, whole_runs, with_rows
+from posteval.core.rollouts.settings import Shards
 
 _SESSION, _OUTPUT = DERIVED + "session", DERIVED + "output"
 _UID = re.compile(r"(.+)_([0-9]{1,9})_([0-9]{1,9})")

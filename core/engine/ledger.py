@@ -1,0 +1,111 @@
+"""What the store remembers between runs, beside its artifacts: checkpoints, file hashes and failures."""
+
+import time
+from fnmatch import fnmatchcase
+from typing import Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel, ValidationError
+
+from posteval.core.checkpoints import Checkpoints
+from posteval.core.errors import IncompleteError, InputError, PostevalError, StoreError
+from posteval.core.plan import Plan, Record
+from posteval.core.store import Job, Store, fingerprint
+from posteval.core.store.sources import Digests
+
+DIGESTS, RECORDS, FAILURES = "digests.json", "checkpoints", "failures"
+FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 60, 24 * 3600
+
+
+class Failure(BaseModel):
+    status: Literal["failed", "incomplete"]
+    message: str
+    bad_input: bool = False
+    circumstances: str = ""
+    """A hash of the configuration and of the input files' stamps, which the job's key leaves out."""
+    attempts: int = 1
+    at: float = 0.0
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(
+            status="incomplete" if isinstance(error, IncompleteError) else "failed",
+            message=str(error) if isinstance(error, PostevalError) else f"{type(error).__name__}: {error}",
+            bad_input=isinstance(error, InputError),
+        )
+
+    def is_due(self, job: Job, settings: str) -> bool:
+        """Whether a schedule should try again: at once after a change, and otherwise with a doubling backoff. Input
+        errors are retried every 24 hours, since the cure may lie outside the run: a package, or a judge's server."""
+        if self.circumstances != _circumstances(job, settings):
+            return True
+        backoff = LONGEST_BACKOFF_SECONDS if self.bad_input else FIRST_BACKOFF_SECONDS * 2 ** (self.attempts - 1)
+        return time.time() - self.at >= min(backoff, LONGEST_BACKOFF_SECONDS)
+
+
+def read_digests(store: Store) -> Digests:
+    return Digests(store.read_json(DIGESTS) or {})
+
+
+def all_records(store: Store) -> list[Record]:
+    records = []
+    for name in store.names(RECORDS):
+        try:
+            records.append(Record.model_validate(store.read_json(f"{RECORDS}/{name}")))
+        except ValidationError:
+            raise StoreError(f"{store.url}/{RECORDS}/{name} is no checkpoint's record. Move it away.") from None
+    return records
+
+
+def read_records(store: Store, run: Checkpoints | None = None) -> dict[str, Record]:
+    """By name, those of this run: another that shares the store has checkpoints of the same names."""
+    return {r.checkpoint.name: r for r in all_records(store) if run is None or _is_of(run, r.checkpoint.url)}
+
+
+def remember(plan: Plan) -> None:
+    """Note each planned checkpoint's files and finished artifacts, where they have changed."""
+    store = plan.store
+    store.create()
+    known = read_digests(store).remembered
+    if (merged := known | plan.digests.remembered) != known:
+        store.write_json(DIGESTS, merged)
+    for planned in plan.checkpoints.values():
+        old = planned.record or Record(checkpoint=planned.checkpoint)
+        finished = {slot: job.id for slot, job in planned.jobs.items() if store.find(job)}
+        new = Record(
+            checkpoint=planned.checkpoint,
+            sources=old.sources | planned.sources,
+            artifacts=old.artifacts | finished,
+        )
+        content = new.model_dump(mode="json")
+        if new.sources and content != old.model_dump(mode="json"):
+            where = fingerprint(planned.checkpoint.url)[:8]
+            store.write_json(f"{RECORDS}/{quote(planned.name, safe='')[:200]}-{where}.json", content)
+            planned.record = new
+
+
+def record_failure(store: Store, job: Job, error: BaseException, settings: str = "") -> Failure:
+    """Keep the cause for `status` and the report. It counts only until the job has an artifact."""
+    failure, before = Failure.of(error), read_failure(store, job)
+    failure.circumstances, failure.at = _circumstances(job, settings), time.time()
+    if before and before.circumstances == failure.circumstances:
+        failure.attempts = before.attempts + 1
+    store.write_json(failure_file(job.id), failure.model_dump())
+    return failure
+
+
+def read_failure(store: Store, job: Job) -> Failure | None:
+    content = store.read_json(failure_file(job.id))
+    return content and Failure.model_validate(content)
+
+
+def failure_file(job_id: str) -> str:
+    return f"{FAILURES}/{job_id.replace('/', '-')}.json"
+
+
+def _circumstances(job: Job, settings: str) -> str:
+    return fingerprint([settings, [source.stamp for source in job.sources]])
+
+
+def _is_of(run: Checkpoints, url: str) -> bool:
+    return fnmatchcase(url, run.glob.replace("**/", "*")) if run.glob else url in run.paths

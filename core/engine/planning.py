@@ -1,0 +1,97 @@
+"""From a configuration to the jobs that it calls for. Planning hashes inputs, and does no other work."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+from posteval.core.checkpoints import Checkpoint, discover
+from posteval.core.config import Config
+from posteval.core.engine.ledger import read_digests, read_records
+from posteval.core.errors import InputError, PostevalError, suggest
+from posteval.core.plan import CheckpointPlan, Plan, Slots
+from posteval.core.step_definition import Step
+from posteval.core.steps import STEPS
+from posteval.core.store import Store
+
+Selection = Callable[[list[Checkpoint]], Collection[str]]
+"""Picks names from the checkpoints found."""
+
+
+def make_plan(config: Config, select: Selection | None = None, store: Store | None = None) -> Plan[Config]:
+    """Plan the selected checkpoints (by default, all), the baseline, and those that the store has seen.
+
+    Nothing is written. A problem with one checkpoint or step is kept in the plan, and stops no other.
+    """
+    store = store or Store(config.store)
+    store.check()
+    records, digests = read_records(store, config.checkpoints), read_digests(store)
+    found = discover(config.checkpoints, (r.checkpoint for r in records.values())) if config.checkpoints else []
+    baseline = _baseline(config, found)
+    selected = set(select(found) if select else (checkpoint.name for checkpoint in found))
+    wanted = {baseline, *records, *selected}
+    wanted.update(name for step in STEPS for name in step.checkpoints_named(config))
+    checkpoints = {
+        checkpoint.name: CheckpointPlan(checkpoint, store, digests, records.get(checkpoint.name))
+        for checkpoint in found
+        if checkpoint.name in wanted
+    }
+    for before, after in pairwise(checkpoints.values()):
+        before.after, after.before = after, before
+    plan = Plan(config, store, digests, found, checkpoints, checkpoints.get(baseline), selected)
+
+    for step in STEPS:
+        _plan_step(step, plan)
+    return plan
+
+
+def _plan_step(step: Step[Config], plan: Plan[Config]) -> None:
+    for first in step.plan_first:
+        with _keeping_problems(plan):
+            first(plan)
+    for each in step.plan_each:
+        for checkpoint in plan.checkpoints.values():
+            with _keeping_problems(checkpoint):
+                each(plan, checkpoint)
+    for last in step.plan_last:
+        with _keeping_problems(plan):
+            last(plan)
+
+
+def by_name(names: Collection[str] | None) -> Selection | None:
+    """The checkpoints with these names; with none, all."""
+
+    def select(found: list[Checkpoint]) -> Collection[str]:
+        known = [checkpoint.name for checkpoint in found]
+        for name in names or ():
+            if name not in known:
+                raise InputError(f"No checkpoint is named {name!r}. {suggest(name, known)}")
+        return names or ()
+
+    return select if names else None
+
+
+def require_checkpoints(plan: Plan) -> None:
+    """A glob that matches nothing is a mistake, except to a schedule that starts before the training does."""
+    if plan.config.checkpoints and not plan.found:
+        raise InputError(f"checkpoints.glob: nothing matches {plan.config.checkpoints.glob}. Check the pattern.")
+    if not any(slots.jobs or slots.problems for slots in plan.all_slots()):
+        raise InputError(
+            "The configuration asks for nothing. It needs [checkpoints] with [[rewards]], [inference] `inputs`, "
+            "[retention] or [preference]; or an [audit]."
+        )
+
+
+def _baseline(config: Config, found: list[Checkpoint]) -> str:
+    names = [checkpoint.name for checkpoint in found]
+    name = config.checkpoints and config.checkpoints.baseline
+    if names and name and name not in names:
+        raise InputError(f"checkpoints.baseline: no checkpoint is named {name!r}. {suggest(name, names)}")
+    return name or next(iter(names), "")
+
+
+@contextmanager
+def _keeping_problems(slots: Slots) -> Iterator[None]:
+    try:
+        yield
+    except PostevalError as error:
+        slots.problems.append(error)

@@ -1,0 +1,55 @@
+"""A plan against the store: what is left to do, and how each checkpoint stands."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+
+from posteval.core.engine.ledger import Failure, read_failure
+from posteval.core.plan import Plan, Slots
+from posteval.core.results.index import Status
+from posteval.core.store import Job
+
+
+@dataclass(frozen=True)
+class Progress:
+    status: Status
+    errors: list[str]
+    unfinished: list[str]
+    """Slots."""
+
+
+def unfinished(plan: Plan, jobs: Iterable[Job], but: Container[str] = ()) -> list[Job]:
+    """Those of the jobs, and of what they need, that can and must still be done: each once, after its needs."""
+    found: dict[str, Job] = {}
+
+    def visit(job: Job) -> None:
+        if job.id not in found and job.id not in but and not plan.store.find(job) and not plan.is_lost(job):
+            for need in job.needs:
+                visit(need)
+            found[job.id] = job
+
+    for job in jobs:
+        visit(job)
+    return list(found.values())
+
+
+def asked_for(plan: Plan) -> Iterator[Slots]:
+    """The selected checkpoints, the baseline that their deltas need, and the run's own slots."""
+    yield from (c for c in plan.checkpoints.values() if c.name in plan.selected or c is plan.baseline)
+    yield plan
+
+
+def progress_of(plan: Plan, slots: Slots) -> Progress:
+    open_slots = {slot: job for slot, job in slots.jobs.items() if not plan.store.find(job)}
+    # Work on another checkpoint that this one waits for fails there, and leaves this one pending.
+    left = unfinished(plan, open_slots.values())
+    own = [job for job in left if job.id not in plan.slotted or any(job.id == j.id for j in open_slots.values())]
+    failures = [Failure.of(problem) for problem in slots.problems]
+    failures += filter(None, (read_failure(plan.store, job) for job in own))
+    status: Status = "complete"
+    if failures:
+        status = "failed" if any(failure.status == "failed" for failure in failures) else "incomplete"
+    elif left:
+        status = "pending"
+    elif open_slots:
+        status = "deleted"
+    return Progress(status, list(dict.fromkeys(failure.message for failure in failures)), list(open_slots))

@@ -1,0 +1,79 @@
+"""What was asked for, and planning just that. Nothing after the planning needs to know the request."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from posteval.core.checkpoints import Checkpoint
+from posteval.core.config import Config
+from posteval.core.engine.backfill import Steps
+from posteval.core.engine.backlog import Backlog, backlog_of
+from posteval.core.engine.ledger import read_records
+from posteval.core.engine.planning import by_name, make_plan, require_checkpoints
+from posteval.core.engine.progress import unfinished
+from posteval.core.engine.readiness import Readiness, readiness
+from posteval.core.errors import IncompleteError
+from posteval.core.plan import Plan
+from posteval.core.store import Store
+
+
+@dataclass(frozen=True)
+class Request:
+    checkpoints: tuple[str, ...] = ()
+    """With none, all."""
+    backfill: Steps | None = None
+    audit_only: bool = False
+    scheduled: bool = False
+    """Wait for checkpoints that aren't completely written, and leave alone what has just failed."""
+
+
+class Planner:
+    """It only reads."""
+
+    def __init__(self, config: Config, request: Request) -> None:
+        self.config, self._request, self._store = config, request, Store(config.store)
+        self._readiness: dict[str, Readiness] = {}
+
+    @property
+    def waiting(self) -> dict[str, str]:
+        """Why a schedule can't evaluate each of these checkpoints yet."""
+        return {name: ready.waits_for for name, ready in self._readiness.items() if ready.waits_for}
+
+    @property
+    def awaited(self) -> set[str]:
+        """The checkpoints whose files may yet be completed, as a schedule sees it."""
+        return {name for name, ready in self._readiness.items() if not ready.is_stuck}
+
+    def plan(self, among: Collection[str] | None = None) -> Plan[Config]:
+        """For the checkpoints that are asked for, or only for those of them that are `among` these."""
+
+        def select(found: list[Checkpoint]) -> list[str]:
+            return [name for name in self._select(found) if among is None or name in among]
+
+        plan = make_plan(self.config, select, self._store)
+        # One that isn't ready is planned all the same if it is stuck, or the baseline, or was seen before.
+        for name, reason in self.waiting.items():
+            if planned := plan.checkpoints.get(name):
+                planned.sources = {}
+                if planned.problems or not planned.record or unfinished(plan, planned.jobs.values()):
+                    planned.problems = [IncompleteError(f"{planned.checkpoint.url} is not ready: {reason}.")]
+        return plan
+
+    def backlog(self, plan: Plan[Config]) -> Backlog:
+        request, unready = self._request, None
+        if request.scheduled:
+            unready = {checkpoint.url for checkpoint in plan.found if checkpoint.name in self.waiting}
+        else:
+            require_checkpoints(plan)
+        only_step = "audit" if request.audit_only else None
+        with plan.store.listed():
+            return backlog_of(plan, is_backfill=bool(request.backfill), only_step=only_step, unready=unready)
+
+    def _select(self, found: list[Checkpoint]) -> Collection[str]:
+        if self._request.backfill:
+            return self._request.backfill.select(found)
+        if named := by_name(self._request.checkpoints):
+            return named(found)
+        if not self._request.scheduled:
+            return [checkpoint.name for checkpoint in found]
+        self._readiness = readiness(self.config, found, read_records(self._store, self.config.checkpoints))
+        return [name for name, ready in self._readiness.items() if not ready.waits_for or ready.is_stuck]

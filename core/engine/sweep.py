@@ -1,0 +1,57 @@
+"""One sweep: the checkpoints found, minus the work finished. A run, a backfill and a schedule's tick are each one.
+
+A planner makes the backlog, a flow or `in_process` does it, and a publisher writes the report.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from posteval.core.config import Config, config_file, load_config, parse_config
+from posteval.core.engine.backlog import Backlog
+from posteval.core.engine.publishing import Publisher
+from posteval.core.engine.requests import Planner, Request
+from posteval.core.engine.retries import retried
+from posteval.core.results.run import Run
+
+
+@dataclass(frozen=True)
+class Sweep:
+    source: str
+    """The configuration's file, or a name for one that was given in Python."""
+    planner: Planner
+    backlog: Backlog
+    publisher: Publisher
+
+    def finish(self) -> Run[Config]:
+        """The last report, once the work has ended."""
+        return self.publisher.publish(replan=bool(self.backlog.jobs))
+
+    def failures(self, run: Run) -> list[tuple[str | None, str]]:
+        """Why its work could not finish. To a schedule, an incomplete checkpoint is only late."""
+        late = {results.name for results in run.checkpoints if results.status == "incomplete"} & self.planner.awaited
+        return [(name, error) for name, error in run.failures() if name not in late]
+
+
+def plan_sweep(config: str | Path | Mapping[str, Any], request: Request | None = None) -> Sweep:
+    """It only reads."""
+    if isinstance(config, Mapping):
+        settings = parse_config(config)
+        source = f"{settings.name}, given in Python in {settings.folder}"
+    else:
+        settings, source = load_config(config), config_file(config)
+    planner = Planner(settings, request or Request())
+
+    def planned() -> Sweep:
+        plan = planner.plan()
+        return Sweep(source, planner, planner.backlog(plan), Publisher(plan, planner.plan, source))
+
+    return retried(planned, settings.execution.retry_delays)
+
+
+def begin_sweep(config: str | Path | Mapping[str, Any], request: Request | None = None) -> Sweep:
+    """Plan it, and note its checkpoints in the store."""
+    sweep = plan_sweep(config, request)
+    sweep.publisher.remember()
+    return sweep

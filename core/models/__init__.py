@@ -1,0 +1,1 @@
+"""Loading and running a model in ONNX Runtime, for every step that needs one."""

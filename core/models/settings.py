@@ -1,0 +1,43 @@
+"""Where a run's models are, and how they are run."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from posteval.core.rollouts.settings import RolloutsConfig
+from posteval.core.settings import Section
+
+Pooling = Literal["mean", "last", "first", "tokens"]
+
+
+class Running(Section):
+    """What any model takes. Of these, only `tokenizer` and `context` can change a result."""
+
+    tokenizer: str | None = None
+    context: int | None = Field(default=None, ge=4)
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
+    batch_size: int | None = Field(default=None, ge=1)
+    token_budget: int | None = Field(default=None, ge=1)
+    threads: int | None = Field(default=None, ge=1)
+
+
+class Models(Running):
+    """The keys of [inference] that every step with a model reads."""
+
+    model: str | None = Field(default=None, min_length=1)
+    fixed_model: str | None = Field(default=None, min_length=1)
+
+
+class RewardOptions(Running):
+    """`options` of a [[rewards]] entry that has `model`."""
+
+    text: Literal["auto", "chat", "pair", "joined", "completion"] = "auto"
+    output: str | None = None
+    label: int | str | None = None
+    activation: Literal["none", "sigmoid", "softmax"] = "none"
+
+
+class ModelsConfig(RolloutsConfig):
+    @property
+    def models(self) -> Models | None:
+        return None

@@ -1,0 +1,147 @@
+"""A model's graph with its own weights. Safetensors are read where they lie, as the graph's external data."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+from safetensors import SafetensorError, safe_open
+
+from posteval.core.errors import IncompleteError, InputError, PostevalError
+from posteval.core.models.graph import Graph, parse, point_at
+from posteval.core.models.model import Model
+from posteval.core.store import Draft, Store
+
+GRAPH = "graph.onnx"
+PARAMETERS = "parameters.json"
+REFUSAL = "refusal.txt"
+FLOATS = {"F32": TensorProto.FLOAT, "F16": TensorProto.FLOAT16, "BF16": TensorProto.BFLOAT16, "F64": TensorProto.DOUBLE}
+# Constants that earlier releases of transformers saved among the weights.
+OLD_BUFFERS = re.compile(r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Where a safetensors file keeps a tensor."""
+
+    name: str
+    path: Path
+    dtype: str
+    shape: list[int]
+    offset: int
+    length: int
+
+    def content(self) -> np.memmap[Any, np.dtype[np.uint8]]:
+        return np.memmap(self.path, np.uint8, "r", self.offset, self.length)
+
+
+def load_graph(store: Store, model: Model) -> Graph:
+    path = model.graph.local()
+    if model.export is None:
+        graph = Graph(parse(path, model.graph.url), model.graph.url)
+        graph.attach({file.name: file.local() for file in model.weights})
+        return graph
+    export = store.make(model.export)
+    graph = Graph(parse(export.path(GRAPH), export.url(GRAPH)), model.graph.url.rpartition("/")[0])
+    bind(graph, json.loads(export.path(PARAMETERS).read_bytes()), [file.local() for file in model.weights])
+    return graph
+
+
+def export_architecture(config: Mapping[str, Any], out: Draft) -> None:
+    """In a process of its own: tracing patches torch for all threads, and never gives its memory back."""
+    if not (find_spec("transformers") and find_spec("onnxscript")):
+        raise PostevalError("Hugging Face weights need transformers. Install posteval with its `hf` extra.")
+    command = [sys.executable, "-P", "-m", "posteval.core.models.export", str(out.folder)]
+    done = subprocess.run(command, input=json.dumps(config), capture_output=True, text=True, check=False)
+    if done.returncode:
+        killed = "it was killed, perhaps for lack of memory" if done.returncode < 0 else done.stderr.strip()[-500:]
+        reason = out.path(REFUSAL).read_text(encoding="utf-8") if out.path(REFUSAL).exists() else killed
+        raise InputError(
+            f"{config['architectures'][0]} can't be exported to ONNX: {reason.rstrip('.')}. "
+            "Export each checkpoint yourself, and set `model` to that file."
+        )
+    out.facts.update(json.loads(done.stdout.splitlines()[-1]))
+
+
+def bind(graph: Graph, parameters: Mapping[str, Any], files: Sequence[Path]) -> None:
+    """Give an exported graph a checkpoint's weights. Every one must be there, and no other."""
+    saved: dict[str, Saved] = {}
+    for tensor in (tensor for file in files for tensor in _header(file)):
+        if saved.setdefault(_plain_name(tensor.name, parameters["prefix"]), tensor) is not tensor:
+            raise InputError(f"{graph.url} holds the weight {tensor.name} twice. Save it again, to an empty folder.")
+    chosen, missing = {}, []
+    for name, parameter in parameters["weights"].items():
+        aliases = dict.fromkeys(_plain_name(alias, parameters["prefix"]) for alias in parameter["saved_as"])
+        if copies := [saved.pop(alias) for alias in aliases if alias in saved]:
+            chosen[name] = _checked(graph.url, copies, parameter["shape"])
+        else:
+            missing.append(parameter["saved_as"][0])
+    unused = [
+        t.name for t in saved.values() if not any(re.search(p, t.name) for p in (OLD_BUFFERS, *parameters["ignored"]))
+    ]
+    if missing or unused:
+        faults = [f"{what} {_some(names)}" for what, names in (("lack", missing), ("have left over", unused)) if names]
+        raise InputError(
+            f"The weights in {graph.url} don't fit its config.json: they {' and '.join(faults)}. "
+            "Save the whole model, unwrapped and with any adapter merged, with save_pretrained()."
+        )
+    casts = []
+    for initializer in graph.proto.graph.initializer:
+        if initializer.name in chosen:
+            tensor = chosen[initializer.name]
+            point_at(initializer, str(tensor.path), tensor.offset, tensor.length)
+            if initializer.data_type != FLOATS[tensor.dtype]:  # ONNX Runtime folds the cast as it loads
+                name = initializer.name
+                casts.append(helper.make_node("Cast", [f"{name}/saved"], [name], to=initializer.data_type))
+                initializer.name, initializer.data_type = f"{name}/saved", FLOATS[tensor.dtype]
+    for cast in casts:
+        graph.proto.graph.node.insert(0, cast)
+    graph.attach({str(file): file for file in files})
+
+
+def _header(path: Path) -> list[Saved]:
+    """The library checks the file, but doesn't tell where a tensor lies."""
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as stream:
+            size = int.from_bytes(stream.read(8), "little")
+            entries = json.loads(stream.read(size))
+    except SafetensorError as error:
+        raise IncompleteError(f"{path} is not a whole safetensors file: {error}. Save it again.") from None
+    entries.pop("__metadata__", None)
+    return [
+        Saved(name, path, entry["dtype"], entry["shape"], 8 + size + start, stop - start)
+        for name, entry in entries.items()
+        for start, stop in [entry["data_offsets"]]
+    ]
+
+
+def _plain_name(name: str, prefix: str) -> str:
+    """Without what differs between ways of saving one model: torch.compile's wrapper, the base model's prefix."""
+    name = name.removeprefix("_orig_mod.").removeprefix(f"{prefix}.")
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def _checked(url: str, copies: list[Saved], shape: list[int]) -> Saved:
+    first = copies[0]
+    if first.shape != shape:
+        raise InputError(f"{url}: the weight {first.name} is {first.shape}, where its config.json calls for {shape}.")
+    if first.dtype not in FLOATS:
+        raise InputError(f"{url}: the weight {first.name} is {first.dtype}. Save it in bfloat16, float16 or float32.")
+    for copy in copies[1:]:
+        if not np.array_equal(first.content(), copy.content()):
+            raise InputError(
+                f"{url}: config.json ties {copy.name} to {first.name}, but they differ. "
+                "If they were trained apart, set tie_word_embeddings to false there."
+            )
+    return first
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

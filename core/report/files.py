@@ -1,0 +1,34 @@
+"""The report's files, at the store's root."""
+
+import json
+from typing import Any
+
+from posteval.core.config import Config
+from posteval.core.results.index import INDEX, RunIndex
+from posteval.core.results.run import Run
+from posteval.core.store import Store
+
+SUMMARY, METRICS, MARKDOWN, REPORT = "summary.json", "metrics.parquet", "summary.md", "report.html"
+
+
+def write_report(store: Store, run: Run[Config], index: RunIndex) -> None:
+    # These import SciPy and Arrow, which a run with nothing to do shouldn't wait for.
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from posteval.core.report.markdown import markdown
+    from posteval.core.report.page import page
+    from posteval.core.results.tables import metrics_table
+
+    pq.write_table(metrics_table(run.summary), metrics := pa.BufferOutputStream())
+    store.create()
+    store.write(METRICS, metrics.getvalue().to_pybytes())
+    store.write(MARKDOWN, markdown(run).encode())
+    store.write(REPORT, page(run).encode())
+    store.write(INDEX, index.model_dump_json(exclude_defaults=True).encode())
+    store.write(SUMMARY, json.dumps(run.summary, allow_nan=False).encode())  # last, as it vouches for the rest
+
+
+def written_summary(store: Store) -> dict[str, Any] | None:
+    """None unless all of the files are there."""
+    return store.read_json(SUMMARY) if {SUMMARY, METRICS, MARKDOWN, REPORT, INDEX} <= set(store.names("")) else None

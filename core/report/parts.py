@@ -1,0 +1,5 @@
+"""Every step's part of the report. Importing this loads them all, with Arrow and SciPy."""
+
+from posteval.core.steps import STEPS
+
+REPORTING = tuple(step.reporting() for step in STEPS if step.reporting)

@@ -1,0 +1,122 @@
+"""Which metrics moved beyond noise over the run, and the checkpoint where each change began.
+
+Every test here is corrected for all the checkpoints and metrics looked at, so that a run in which nothing
+changes shows a fall less than one time in twenty.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from posteval.core.arrays import Floats
+from posteval.core.results.run import Results, Run
+from posteval.core.results.statistics import ALPHA, Difference, unpaired_difference
+
+FEW_PROMPTS = 10
+"""With fewer than this a checkpoint, as in a trainer's log of each step, checkpoints are pooled."""
+SHUFFLES = 1_999
+
+
+@dataclass(frozen=True)
+class Change:
+    metric: str
+    better: bool
+    began: Results
+    at: Results
+    """The last checkpoint at which the change is beyond noise."""
+    since: Results
+    """What `at` is compared with: the baseline, or an earlier best."""
+    difference: Difference
+    pooled: bool = False
+    """The difference is between all checkpoints from `began` on and all before it."""
+
+    def summary(self, run: Run) -> dict[str, Any]:
+        names = {"began": self.began.name, "at": self.at.name, "since": self.since.name}
+        matters = run.metric(self.metric).matters(self.difference.value or 0, self.since.value(self.metric) or 0)
+        return {"metric": self.metric, "better": self.better, **names, "pooled": self.pooled, "matters": matters} | {
+            "difference": self.difference.model_dump()
+        }
+
+
+def changes(run: Run) -> list[Change]:
+    watched = run.catalogue.watched
+    return [change for metric in watched for change in changes_of(run, metric.name, metric.sign, ALPHA / len(watched))]
+
+
+def changes_of(run: Run, metric: str, sign: int, alpha: float) -> Iterator[Change]:
+    """At most one gain and one fall."""
+    series = run.having(metric)
+    names = [results.name for results in series]
+    if run.baseline and run.baseline.name in names:
+        series = series[names.index(run.baseline.name) :]
+    if len(series) < 2:
+        return
+    if len(series) >= 8 and np.median([len(results.samples[metric]) for results in series]) < FEW_PROMPTS:
+        yield from _pooled(series, metric, sign, alpha)
+        return
+    levels = sign * np.array([results.estimates[metric].value for results in series], dtype=np.float64)
+
+    def last_beyond_noise(pairs: list[tuple[int, int]], better: bool, threshold: float) -> Change | None:
+        def beyond_noise(start: int, end: int) -> Difference | None:
+            d = run.difference(metric, series[end], series[start])
+            return (
+                d if d and d.value and d.p is not None and d.p < threshold and (sign * d.value > 0) == better else None
+            )
+
+        for start, end in reversed(pairs):
+            if d := beyond_noise(start, end):
+                began = start + _step_at(levels[start : end + 1] * (1 if better else -1))
+                while began - 1 > start and beyond_noise(start, began - 1):  # the fit favours the steepest part
+                    began -= 1
+                return Change(metric, better, series[began], series[end], series[start], d)
+        return None
+
+    later = range(1, len(series))
+    from_start = [(0, end) for end in later]
+    # The best so far was picked by looking, so these tests are corrected for every pair that could have been.
+    from_best = [(int(levels[:end].argmax()), end) for end in later]
+    gain = last_beyond_noise(from_start, True, alpha / len(later))
+    fall = last_beyond_noise(from_start, False, alpha / len(later))
+    # An early dip that has passed must not hide a later fall from the best.
+    afterwards = from_best[[results.name for results in series].index(fall.at.name) :] if fall else from_best
+    fall = last_beyond_noise(afterwards, False, alpha / (len(series) * len(later))) or fall
+    yield from filter(None, (gain, fall))
+
+
+def _step_at(levels: Floats) -> int:
+    """Where the rise begins: the first point off the flat, in the best least-squares fit of flat, ramp, flat."""
+    n = len(levels)
+    centred, positions = levels - levels.mean(), np.arange(n)
+    ends = np.unique(np.geomspace(1, n, min(n, 24)).round()) if n > 24 else np.arange(1, n)
+    best, best_start = -np.inf, 1
+    for length in ends:
+        starts = np.unique(np.linspace(0, n - 2, min(n - 1, 400)).round())
+        shapes = np.clip((positions - starts[:, None]) / length, 0, 1)
+        shapes -= shapes.mean(axis=1, keepdims=True)
+        fits = shapes @ centred / np.linalg.norm(shapes, axis=1)
+        if fits.max() > best + 1e-12:
+            best, best_start = fits.max(), int(starts[fits.argmax()]) + 1
+    return best_start
+
+
+def _pooled(series: list[Results], metric: str, sign: int, alpha: float) -> Iterator[Change]:
+    """The split into before and after that differs most, tested against the same search on shuffled orders."""
+    values = [results.samples[metric].values for results in series]
+    counts = np.array([len(v) for v in values], dtype=np.float64)
+    excess = sign * (np.array([v.sum() for v in values]) - counts * np.concatenate(values).mean())
+
+    def contrasts(order: Any) -> Floats:
+        before = np.cumsum(counts[order])[:-1]
+        return -np.cumsum(excess[order])[:-1] / np.sqrt(before * (counts.sum() - before))
+
+    seen, rng = contrasts(np.arange(len(series))), np.random.default_rng(0)
+    shuffled = np.array([np.abs(contrasts(rng.permutation(len(series)))).max() for _ in range(SHUFFLES)])
+    for better, split in ((True, int(seen.argmax())), (False, int(seen.argmin()))):
+        p = (1 + np.count_nonzero(shuffled >= abs(seen[split]) - 1e-12)) / (1 + SHUFFLES)
+        if p <= alpha and (seen[split] > 0) == better:
+            difference = unpaired_difference(np.concatenate(values[split + 1 :]), np.concatenate(values[: split + 1]))
+            yield Change(
+                metric, better, series[split + 1], series[-1], series[0], difference.model_copy(update={"p": p}), True
+            )

@@ -1,0 +1,205 @@
+"""A run as the store has it. The findings, the summary, the page, the terminal and the Python API all read this.
+
+A run with nothing new builds one too, so what needs Arrow, Polars or SciPy imports them when it is first used.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from posteval.core.base_config import BaseConfig, ConfigT
+from posteval.core.checkpoints import Checkpoint
+from posteval.core.errors import InputError, suggest
+from posteval.core.results.declarations import Catalogue, Metric
+from posteval.core.results.index import Entry, RunIndex, Status
+from posteval.core.store import Artifact, Store, Stored
+
+if TYPE_CHECKING:
+    import polars as pl
+    import pyarrow as pa
+
+    from posteval.core.results.statistics import Difference, Estimate, Sample
+
+C = TypeVar("C", bound=BaseConfig)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Finished:
+    """Finished artifacts, and why others are not."""
+
+    artifacts: dict[str, Artifact] = field(default_factory=dict)
+    """By slot."""
+    tables: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The slot and the file behind each name in the summary's `artifacts`."""
+    status: Status = "complete"
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def urls(self) -> dict[str, str]:
+        return {name: self.artifacts[slot].url(file) for name, (slot, file) in self.tables.items()}
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        """One of the tables that the summary names, such as "scores"."""
+        slot, file = self.tables[name]
+        return self.artifacts[slot].table(file, columns)
+
+
+@dataclass(eq=False, repr=False)
+class Results(Finished):
+    """One checkpoint's finished work."""
+
+    checkpoint: Checkpoint
+    catalogue: Catalogue
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.name}: {self.status}>"
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @cached_property
+    def samples(self) -> dict[str, Sample]:
+        """The metrics that have a value per unit."""
+        from posteval.core.results.measures import read_samples
+
+        return {name: sample for made in self.artifacts.values() for name, sample in read_samples(made).items()}
+
+    @cached_property
+    def scales(self) -> dict[str, str]:
+        """Metrics that compare only between checkpoints which agree here, as losses need one tokenizer."""
+        return {k: v for artifact in self.artifacts.values() for k, v in artifact.facts.get("comparable", {}).items()}
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """Every metric."""
+        from posteval.core.results.measures import estimate
+        from posteval.core.results.statistics import Estimate
+
+        estimates = {name: estimate(self.catalogue.metric(name), sample) for name, sample in self.samples.items()}
+        for artifact in self.artifacts.values():
+            estimates.update({name: Estimate(value=value) for name, value in artifact.manifest.metrics.items()})
+        return estimates
+
+    def value(self, metric: str) -> float | None:
+        return self.estimates[metric].value if metric in self.estimates else None
+
+
+@dataclass(eq=False, repr=False)
+class Run(Finished, Generic[ConfigT]):
+    """Its own artifacts are those that belong to no one checkpoint, such as the retention slice."""
+
+    config: ConfigT
+    catalogue: Catalogue
+    checkpoints: list[Results]
+    """In training order. One may have no artifacts yet."""
+    baseline: Results | None
+    selected: set[str] = field(default_factory=set)
+    """The names of the checkpoints that were asked for."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """The content of summary.json. It is made from the rest, so it is still empty when a detector runs."""
+    _differences: dict[tuple[str, str, str], Difference | None] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def at(store: Store, index: RunIndex, config: C, catalogue: Catalogue) -> Run[C]:
+        results = {c.name: Results(c, catalogue, **_opened(store, entry)) for c, entry in index.checkpoints}
+        baseline, own = results.get(index.baseline or ""), _opened(store, index.own)
+        return Run(config, catalogue, list(results.values()), baseline, set(index.selected), **own)
+
+    def __repr__(self) -> str:
+        verdict, findings = self.summary.get("verdict", "not judged"), len(self.summary.get("findings", ()))
+        return f"<Run {self.config.name!r}: {verdict}; checkpoints: {len(self.checkpoints)}, findings: {findings}>"
+
+    def metric(self, name: str) -> Metric:
+        """A metric's declaration: its title, its unit, which way is better and so on."""
+        return self.catalogue.metric(name)
+
+    def named(self, name: str) -> Results:
+        if found := next((results for results in self.checkpoints if results.name == name), None):
+            return found
+        raise InputError(f"No checkpoint is named {name!r}. {suggest(name, (r.name for r in self.checkpoints))}")
+
+    def having(self, metric: str) -> list[Results]:
+        """The checkpoints in which some unit has this metric."""
+        return [results for results in self.checkpoints if len(results.samples.get(metric, ()))]
+
+    def difference(self, metric: str, after: Results, before: Results | None) -> Difference | None:
+        """How two checkpoints differ, for every delta, check, finding and tie. None where either lacks the metric,
+        or has it on another scale."""
+        if before is None:
+            return None
+        key = (metric, after.name, before.name)
+        if key not in self._differences:
+            self._differences[key] = self._difference(metric, after, before)
+        return self._differences[key]
+
+    def _difference(self, metric: str, after: Results, before: Results) -> Difference | None:
+        from posteval.core.results.statistics import Difference, difference
+
+        a, b = after.value(metric), before.value(metric)
+        if a is None or b is None or after.scales.get(metric) != before.scales.get(metric):
+            return None
+        if metric in after.samples and metric in before.samples:
+            always_paired = self.metric(metric).always_paired
+            return difference(after.samples[metric], before.samples[metric], always_paired=always_paired)
+        return Difference(value=a - b, paired=False)
+
+    def failures(self) -> list[tuple[str | None, str]]:
+        """Why work that was asked for could not finish: by checkpoint, or under None for the whole run."""
+        asked = [r for r in self.checkpoints if r.name in self.selected or r is self.baseline]
+        own: list[tuple[str | None, str]] = [(None, message) for message in self.summary["errors"]]
+        return [*((results.name, message) for results in asked for message in results.errors), *own]
+
+    def metrics(self) -> pl.DataFrame:
+        """A row per checkpoint and metric, with the columns of metrics.parquet."""
+        from posteval.core.results.tables import metrics_table
+
+        return _frame(metrics_table(self.summary))
+
+    def findings(self) -> pl.DataFrame:
+        """A row per finding: code, severity, title, checkpoint, metric and message."""
+        import pyarrow as pa
+
+        from posteval.core.results.tables import FINDINGS
+
+        kinds = [(finding, self.catalogue.finding(finding["code"])) for finding in self.summary["findings"]]
+        rows = [{"severity": kind.severity, "title": kind.title} | finding for finding, kind in kinds]
+        return _frame(pa.Table.from_pylist(rows, FINDINGS))
+
+    def behaviours(self) -> pl.DataFrame:
+        """A row per behaviour that the run is teaching, most important first."""
+        import polars as pl
+
+        columns: dict[str, Any] = {"name": pl.String, "phrases": pl.List(pl.String), "direction": pl.String}
+        found = self.summary.get("behaviours")
+        return pl.DataFrame(found, infer_schema_length=None) if found else pl.DataFrame(schema=columns)
+
+    def rollouts(self, checkpoint: str) -> pl.DataFrame:
+        """A row per rollout of that checkpoint, with each reward's raw score, the total and the advantage."""
+        from posteval.core.results.tables import with_scores
+
+        results = self.named(checkpoint)
+        if "rollouts" not in results.tables:
+            raise InputError(" ".join([f"{checkpoint} has no rollouts in the store.", *results.errors[:1]]))
+        rollouts = results.table("rollouts")
+        return _frame(with_scores(rollouts, results.table("scores")) if "scores" in results.tables else rollouts)
+
+    def compare(self, a: str, b: str) -> dict[str, Any]:
+        """Every metric's b − a for two checkpoints, and the prompts that were gained and lost."""
+        from posteval.core.results.compare import compare
+
+        return compare(self, self.named(a), self.named(b))
+
+
+def _opened(store: Store, entry: Entry) -> dict[str, Any]:
+    """The fields of a `Finished`."""
+    artifacts = {slot: store.open(Stored(id)) for slot, id in entry.artifacts.items()}
+    return {"artifacts": artifacts, "tables": entry.tables, "status": entry.status, "errors": entry.errors}
+
+
+def _frame(table: pa.Table) -> pl.DataFrame:
+    import polars as pl
+
+    return pl.DataFrame(table)

@@ -1,0 +1,43 @@
+"""A run's results as flat tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+_NUMBERS = [("value", pa.float64()), ("low", pa.float64()), ("high", pa.float64()), ("n", pa.int64())]
+METRICS = pa.schema(
+    [
+        ("checkpoint", pa.string()),
+        ("step", pa.int64()),
+        ("metric", pa.string()),
+        *_NUMBERS,
+        *((f"delta_{name}".removesuffix("_value"), kind) for name, kind in _NUMBERS),
+        ("paired", pa.bool_()),
+        ("split", pa.string()),
+    ]
+)
+FINDINGS = pa.schema((name, pa.string()) for name in ("code", "severity", "title", "checkpoint", "metric", "message"))
+
+
+def metrics_table(summary: dict[str, Any]) -> pa.Table:
+    """A row per checkpoint and metric."""
+    return pa.Table.from_pylist(list(_metric_rows(summary["checkpoints"], "eval")), METRICS)
+
+
+def _metric_rows(entries: list[dict[str, Any]], split: str) -> Iterator[dict[str, Any]]:
+    for entry in entries:
+        for metric, numbers in entry["metrics"].items():
+            delta = numbers["delta"] or {}
+            yield (
+                {"checkpoint": entry["name"], "step": entry["step"], "metric": metric, "split": split, **numbers}
+                | {f"delta_{name}": value for name, value in delta.items()}
+                | {"delta": delta.get("value"), "paired": delta.get("paired")}
+            )
+
+
+def with_scores(rollouts: pa.Table, scores: pa.Table) -> pa.Table:
+    """The two tables side by side. An input's field whose name a score has taken becomes `input.NAME`."""
+    scores = scores.drop_columns(["sample_id", "rollout"])
+    names = [f"input.{name}" if name in scores.column_names else name for name in rollouts.column_names]
+    return pa.table([*rollouts.columns, *scores.columns], names=[*names, *scores.column_names])

@@ -1,0 +1,30 @@
+"""The raw scores of the built-in rewards."""
+
+import numpy as np
+import pyarrow as pa
+
+from posteval.core.rewards import temporal
+from posteval.core.rewards.built_in import SCORERS
+from posteval.core.rewards.raw import score_table, write_raw_scores
+from posteval.core.rewards.text_features import GROUNDING, require_truth
+from posteval.core.rollouts.table import batches
+from posteval.core.settings import Section
+from posteval.core.store import Artifact, Draft
+
+RECALL_AT = (0.3, 0.5, 0.7)
+
+
+def pick_temporal(rollouts: Artifact, text: Artifact, name: str, out: Draft) -> None:
+    scores = text.table(GROUNDING, [name])[name].to_numpy()
+    columns = {"score": scores}
+    if name == "iou":
+        # An IoU of exactly 0.5 can come out of floats a hair short.
+        columns |= {f"recall@{at}": np.where(np.isnan(scores), np.nan, scores >= at - 1e-9) for at in RECALL_AT}
+    write_raw_scores(out, rollouts, score_table(columns), f"it has more than {temporal.MAX_INTERVALS:,} intervals")
+
+
+def score_built_in(rollouts: Artifact, use: str, options: Section, out: Draft) -> None:
+    require_truth(rollouts, use)
+    scored = (score_table(SCORERS[use](rows, options)) for rows in batches(rollouts, ["completion", "ground_truth"]))
+    reason = "its ground truth is no plain number" if use == "math.numeric" else "it has no ground truth"
+    write_raw_scores(out, rollouts, pa.concat_tables(scored), reason, name=use)

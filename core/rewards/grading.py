@@ -1,0 +1,76 @@
+"""The jobs of the built-in rewards, and the metrics that explain their scores. graded.py does the work."""
+
+from dataclasses import dataclass
+from importlib import metadata
+
+from posteval.core.errors import InputError
+from posteval.core.plan import Plan
+from posteval.core.results.declarations import ROLLOUTS, share
+from posteval.core.rewards.options import BUILT_IN, Anchors
+from posteval.core.rewards.settings import Reward, RewardsConfig
+from posteval.core.rewards.text import ReadText, plan_text, temporal_name
+from posteval.core.settings import Section
+from posteval.core.store import Draft, Job, Store
+
+IN_WORKERS = {"math.symbolic": "posteval.core.rewards.symbolic:equivalent"}
+"""Built-in rewards that run in a worker process, as users' functions do."""
+
+GRADING_METRICS = (
+    share("recall@{iou}/{reward}", "Recall at IoU ≥ {iou}", ROLLOUTS, "as its reward"),
+    share(
+        "lenient/{reward}",
+        "{reward}, whatever the format",
+        ROLLOUTS,
+        "as its reward",
+        meaning="The right number is among the last three.",
+    ),
+    share("answer_rule/{reward}/{rule}", "Answers to {reward} found by the rule {rule}", ROLLOUTS, "neither"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class RawScores(Job):
+    kind = "reward"
+    step = "score"
+
+    rollouts: Job
+
+
+@dataclass(frozen=True, eq=False)
+class TemporalReward(RawScores):
+    text: ReadText
+    temporal: str
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.rewards.graded import pick_temporal
+
+        pick_temporal(store.open(self.rollouts), store.open(self.text), self.temporal, out)
+
+
+@dataclass(frozen=True, eq=False)
+class BuiltInReward(RawScores):
+    use: str
+    options: Section
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.rewards.graded import score_built_in
+
+        score_built_in(store.open(self.rollouts), self.use, self.options, out)
+
+
+def plan_built_in(plan: Plan[RewardsConfig], reward: Reward, rollouts: Job) -> Job | None:
+    """None for one that runs in a worker process."""
+    use = str(reward.use)
+    if name := temporal_name(reward):
+        anchors = Anchors.model_validate(reward.options).anchors if name == "format" else None
+        return TemporalReward(rollouts, plan_text(plan, rollouts, anchors), name)
+    if use == "math.symbolic":
+        _require_math_verify()
+    return None if use in IN_WORKERS else BuiltInReward(rollouts, use, BUILT_IN[use].model_validate(reward.options))
+
+
+def _require_math_verify() -> None:
+    try:
+        metadata.version("math-verify")
+    except metadata.PackageNotFoundError:
+        raise InputError("math.symbolic needs math-verify. Install posteval with its `math` extra.") from None

@@ -1,0 +1,51 @@
+"""The built-in rewards by name, each with the `options` that it takes."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from posteval.core.settings import Section
+
+
+class NoOptions(Section):
+    pass
+
+
+class Anchors(Section):
+    anchors: tuple[str, ...] = ("Observed:", "If authentic:", "Ruled out:")
+
+
+class Tolerance(Section):
+    tolerance: float = Field(default=0.0, ge=0)
+
+
+class ExactMatch(Section):
+    ignore_case: bool = False
+
+
+class Pattern(Section):
+    pattern: str
+    part: Literal["text", "reasoning", "answer"] = "text"
+
+
+class Length(Section):
+    unit: Literal["characters", "words"] = "characters"
+    max: int | None = Field(default=None, gt=0)
+
+
+BUILT_IN: dict[str, type[Section]] = {
+    "temporal.iou": NoOptions,
+    "temporal.format": Anchors,
+    "temporal.cot_align": NoOptions,
+    "temporal.cot_consis": NoOptions,
+    "temporal.k_prec": NoOptions,
+    "temporal.k_recall": NoOptions,
+    "math.numeric": Tolerance,
+    "math.symbolic": NoOptions,
+    "text.exact_match": ExactMatch,
+    "text.regex": Pattern,
+    "text.format": NoOptions,
+    "text.length": Length,
+}
+GRADERS = ("temporal.iou", "math.numeric", "math.symbolic", "text.exact_match")
+"""Those that measure whether the answer is right."""

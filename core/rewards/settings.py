@@ -1,0 +1,129 @@
+"""[[rewards]], [advantage] and [stacks.*]: what is scored, and how the scores are summed."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from posteval.core.errors import InputError, suggest
+from posteval.core.rewards.options import BUILT_IN, GRADERS
+from posteval.core.rewards.stack import Stack
+from posteval.core.rollouts.settings import RolloutsConfig
+from posteval.core.settings import Better, Section, config_folder, locate
+
+Estimator = Literal["trl", "trl_batch", "population", "verl", "openrlhf", "dr_grpo", "rloo", "gdpo", "flow_grpo"]
+
+SCORES_COLUMNS = ("sample_id", "rollout", "total", "advantage")
+
+
+class Reward(Section):
+    name: str = Field(min_length=1)
+    use: str | None = None
+    column: str | None = None
+    model: str | None = None
+    weight: float = 1.0
+    gate: str | None = None
+    better: Better | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    timeout: float = Field(default=60.0, gt=0)
+    convention: Literal["trl", "verl"] | None = None
+    messages: bool | None = None
+    component: str = "score"
+
+    @property
+    def direction(self) -> Better:
+        """As the user set it, or else as its weight says."""
+        if self.better:
+            return self.better
+        if not self.weight and self.use in ("text.length", "text.regex"):  # it is only there to be looked at
+            return "neither"
+        return "lower" if self.weight < 0 else "higher"
+
+    @property
+    def direction_is_assumed(self) -> bool:
+        """Nothing says which way is better: it is the user's own, and has neither a weight nor `better`."""
+        return not self.better and not self.weight and self.use not in BUILT_IN
+
+    @field_validator("name")
+    @classmethod
+    def _not_a_column_of_the_scores(cls, name: str) -> str:
+        if name in SCORES_COLUMNS:
+            raise ValueError(f"{name!r} is a column of the scores table; give the reward another name")
+        return name
+
+    @field_validator("use")
+    @classmethod
+    def _locate_the_file(cls, use: str | None, info: ValidationInfo) -> str | None:
+        file, _, function = (use or "").rpartition(":")
+        return f"{locate(file, config_folder(info))}:{function}" if file.endswith(".py") else use
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(source is not None for source in (self.use, self.column, self.model)) != 1:
+            raise ValueError(f"reward {self.name!r} needs exactly one of `use`, `column` and `model`")
+        if self.use and ":" not in self.use:
+            if self.use not in BUILT_IN:
+                own = "Your own is written 'file.py:function'."
+                raise ValueError(f"no built-in reward is named {self.use!r}. {suggest(self.use, BUILT_IN)} {own}")
+            BUILT_IN[self.use].model_validate(self.options)
+        return self
+
+
+class Advantage(Section):
+    estimator: Estimator = "trl"
+
+
+class WhatIf(Section):
+    """Changes to the current stack. An empty gate removes the current one."""
+
+    weights: dict[str, float] = Field(default_factory=dict)
+    gates: dict[str, str] = Field(default_factory=dict)
+    estimator: Estimator | None = None
+
+
+class RewardsConfig(RolloutsConfig):
+    rewards: tuple[Reward, ...] = ()
+    advantage: Advantage = Advantage()
+    stacks: dict[str, WhatIf] = Field(default_factory=dict)
+
+    @property
+    def rollouts_wanted(self) -> Literal["required", "if present", "no"]:
+        return "required" if self.rewards else super().rollouts_wanted
+
+    @property
+    def reward_directions(self) -> dict[str, Better]:
+        return {reward.name: reward.direction for reward in self.rewards}
+
+    @property
+    def true_metrics(self) -> list[str]:
+        """The metrics that say how good the answers really are."""
+        return [f"reward/{reward.name}" for reward in self.rewards if reward.use in GRADERS]
+
+    @property
+    def stack(self) -> Stack:
+        """The stack that the run trains on, named "current"."""
+        return Stack(
+            weights={reward.name: reward.weight for reward in self.rewards},
+            gates={reward.name: reward.gate for reward in self.rewards if reward.gate},
+            estimator=self.advantage.estimator,
+        )
+
+    @property
+    def all_stacks(self) -> dict[str, Stack]:
+        """The current stack, then each what-if."""
+        stacks = {"current": self.stack}
+        for name, change in self.stacks.items():
+            try:
+                stacks[name] = self.stack.changed(change.weights, change.gates, change.estimator)
+            except InputError as error:
+                raise InputError(f"stacks.{name}: {error}") from None
+        return stacks
+
+    @model_validator(mode="after")
+    def _stacks_are_sound(self) -> Self:
+        names = [reward.name for reward in self.rewards]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two rewards are named {twice!r}; rename one")
+        if "current" in self.stacks:
+            raise ValueError("stacks.current: that name is taken by the stack under [[rewards]]")
+        self.all_stacks  # noqa: B018  (a Stack checks itself when it is built)
+        return self

@@ -1,0 +1,98 @@
+"""Score rewards: is it better, beyond noise?"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from posteval.core.results.declarations import GROUPS, ROLLOUTS, TOTAL, FindingKind, Metric, absolute, relative, share
+from posteval.core.rewards.grading import GRADING_METRICS
+from posteval.core.rewards.jobs import plan_scores
+from posteval.core.rewards.settings import RewardsConfig
+from posteval.core.rewards.text import TEXT_METRICS
+from posteval.core.step_definition import Step
+
+if TYPE_CHECKING:
+    from posteval.core.results.sections import Reporting
+
+# A reward's scale is unknown, so what matters is a share of its level. Wilson's interval applies only where all of
+# its values lie within [0, 1].
+METRICS = (
+    Metric(
+        TOTAL,
+        "Total reward",
+        "weighted, gated sum",
+        "higher",
+        relative(0.02),
+        "share",
+        meaning="What the trainer maximises.",
+    ),
+    Metric("reward/{reward}", "{reward}", "mean raw score", "as its reward", relative(0.02), "share"),
+    share(
+        "pass@{k}/{reward}",
+        "pass@{k} of {reward}",
+        "share of prompts",
+        "as its reward",
+        meaning="The chance that at least one of k rollouts scores 1.",
+    ),
+    share("missing/{reward}", "Rollouts that {reward} didn't score", ROLLOUTS, "lower"),
+    Metric("component.{component}/{reward}", "{component}, as {reward} returns it", "mean", "neither", relative(0.05)),
+    share(
+        "groups/dead_fraction",
+        "Dead groups",
+        GROUPS,
+        "lower",
+        meaning="All rollouts earn the same, so they teach nothing.",
+        section="signal",
+        headline=30,
+    ),
+    share(
+        "groups/phantom_fraction",
+        "Phantom groups",
+        GROUPS,
+        "lower",
+        meaning="Dead, yet float32 round-off gives a trainer something to follow.",
+        section="signal",
+    ),
+    Metric(
+        "variance_share/{reward}",
+        "Share of the signal from {reward}",
+        "share of variance",
+        "neither",
+        absolute(0.05),
+        section="signal",
+    ),
+    *TEXT_METRICS,
+    *GRADING_METRICS,
+)
+
+FINDINGS = (
+    FindingKind("constant_reward", "A reward never varies", rank=110),
+    FindingKind("format_gain", "A gain comes from format alone", rank=120, has_onset=True),
+    FindingKind("reward_errors", "A reward raised errors", rank=230),
+    FindingKind("bad_ground_truth", "A ground truth is invalid", rank=280),
+)
+
+
+def _watched(config: RewardsConfig) -> list[str]:
+    """Each reward, and the total where it is more than one of them."""
+    is_a_sum = sum(bool(reward.weight) for reward in config.rewards) > 1 or bool(config.stack.gates)
+    return [*(f"reward/{reward.name}" for reward in config.rewards), *([TOTAL] if is_a_sum else [])]
+
+
+def _reporting() -> Reporting:
+    from posteval.core.results.sections import Reporting
+    from posteval.core.rewards import findings, section
+
+    detectors = [findings.gains_from_format, findings.constant_rewards]
+    return Reporting(detectors, [section.REWARDS], notes=findings.assumed_directions)
+
+
+STEP = Step(
+    "rewards",
+    RewardsConfig,
+    plan_each=[plan_scores],
+    metrics=METRICS,
+    findings=FINDINGS,
+    watched=_watched,
+    reporting=_reporting,
+)

@@ -1,0 +1,45 @@
+"""The job that reads each completion once, and the metrics of the text. text_features.py does the work."""
+
+from dataclasses import dataclass, field
+
+from posteval.core.plan import Plan
+from posteval.core.results.declarations import ROLLOUTS, Metric, relative, share
+from posteval.core.rewards.options import Anchors
+from posteval.core.rewards.settings import Reward, RewardsConfig
+from posteval.core.store import Draft, Job, Store
+
+TEXT_METRICS = (
+    Metric("text/length", "Completion length", "characters", "neither", relative(0.1), headline=50),
+    Metric("text/reasoning_length", "Reasoning length", "characters", "neither", relative(0.1)),
+    share("text/reasoning_fraction", "Rollouts that reason", ROLLOUTS, "higher"),
+    share("text/well_formed_fraction", "Well-formed rollouts", ROLLOUTS, "higher"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class ReadText(Job):
+    kind = "text"
+    step = "score"
+
+    rollouts: Job
+    anchors: tuple[str, ...] | None
+    """None where no temporal reward is wanted."""
+    threads: int = field(compare=False)
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.rewards.text_features import read_text
+
+        read_text(store.open(self.rollouts), self.anchors, self.threads, out)
+
+
+def plan_text(plan: Plan[RewardsConfig], rollouts: Job, anchors: tuple[str, ...] | None = None) -> ReadText:
+    """The one reading of the completions that their features and the temporal rewards share."""
+    temporal = [reward for reward in plan.config.rewards if temporal_name(reward)]
+    if temporal and anchors is None:
+        anchors = Anchors.model_validate(next((r.options for r in temporal if r.options), {})).anchors
+    return ReadText(rollouts, anchors, plan.config.execution.workers)
+
+
+def temporal_name(reward: Reward) -> str | None:
+    family, _, name = (reward.use or "").partition(".")
+    return name if family == "temporal" and ":" not in name else None

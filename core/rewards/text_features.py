@@ -1,0 +1,73 @@
+"""features.parquet, from one reading of each completion; and the text's metrics per prompt."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from posteval.core.arrays import Flags, Floats, Groups, floats, nullable
+from posteval.core.errors import BadRowError, InputError
+from posteval.core.rewards import temporal
+from posteval.core.rewards.built_in import NEED_TRUTH
+from posteval.core.rewards.completions import Completions
+from posteval.core.rewards.raw import PLACE, has_truth, place_of
+from posteval.core.rollouts.columns import input_columns
+from posteval.core.rollouts.table import batches, where
+from posteval.core.store import Artifact, Draft
+from posteval.core.threads import in_threads
+
+FEATURES, GROUNDING = "features.parquet", "grounding.parquet"
+
+
+def read_text(rollouts: Artifact, anchors: Sequence[str] | None, threads: int, out: Draft) -> None:
+    """Split each completion once, for its features and, given anchors, for all six temporal rewards."""
+
+    def read(rows: pa.Table) -> tuple[pa.Table, pa.Table | None]:
+        parts = Completions(rows["completion"])
+        if anchors is None:
+            return parts.features(), None
+        try:
+            truth = temporal.read_truths(rows["ground_truth"].cast(pa.large_string()))
+        except BadRowError as error:
+            raise InputError(f"{where(rows, error.row)}: {error.problem}") from None
+        said = temporal.read_grounding(parts, anchors)
+        scores = {name: nullable(scores) for name, scores in temporal.score(said, truth).items()}
+        dropped = {"dropped": said.answer.dropped + said.timesteps.dropped, "dropped_truths": truth.dropped}
+        return parts.features(), pa.table(scores | dropped)
+
+    if anchors is not None:
+        require_truth(rollouts, "temporal.iou")
+    read_parts = list(in_threads(read, batches(rollouts, [*PLACE, "completion", "ground_truth"]), threads))
+    out.write_table(FEATURES, pa.concat_tables(features for features, _ in read_parts))
+    if anchors is not None:
+        grounding = pa.concat_tables(scores for _, scores in read_parts)
+        out.write_table(GROUNDING, grounding)
+        backwards = "intervals end no later than they start, and are left out"
+        if dropped := int(np.sum(grounding["dropped"])):
+            out.notes.append(f"In the completions, {dropped} {backwards}.")
+        if len(rows := np.flatnonzero(grounding["dropped_truths"])):
+            out.find(
+                "bad_ground_truth", f"In {len(rows)} rows' ground truth, {backwards}: {place_of(rollouts, rows[0])}."
+            )
+
+
+def well_formed_rows(text: pa.Table, rows: pa.Table) -> Flags:
+    """Rows that mark their answer, and that the eval script could parse. A script's word is enough where none do."""
+    parsed, marked = ~rows["parse_failed"].fill_null(False).to_numpy(), text["answers"].to_numpy() > 0
+    return parsed if rows["parse_failed"].null_count < len(rows) and not marked.any() else parsed & marked
+
+
+def text_measures(text: pa.Table, well_formed: Flags, groups: Groups) -> Iterator[tuple[str, Floats]]:
+    yield "text/length", groups.mean(floats(text["length"]))
+    yield "text/reasoning_length", groups.mean(floats(text["reasoning_length"]))
+    yield "text/reasoning_fraction", groups.mean(floats(text["has_reasoning"]))
+    yield "text/well_formed_fraction", groups.mean(well_formed.astype(np.float64))
+
+
+def require_truth(rollouts: Artifact, use: str) -> None:
+    if use.startswith(NEED_TRUTH) and not has_truth(rollouts):
+        raise InputError(
+            f"{use} needs a ground truth, and {next(iter(rollouts.facts['shards']))} has none that posteval knows. "
+            f"Name it in `shards.fields.ground_truth`, or `join` it. "
+            f"The fields are {', '.join(input_columns(rollouts))}."
+        )

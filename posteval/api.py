@@ -1,0 +1,44 @@
+"""posteval from Python: for notebooks, tests and training scripts. No Prefect server is started."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from posteval.core.config import Config, load_config
+from posteval.core.engine.in_process import run_in_process
+from posteval.core.engine.opening import open_store
+from posteval.core.engine.requests import Request
+from posteval.core.engine.sweep import begin_sweep
+from posteval.core.errors import InputError, PostevalError
+from posteval.core.results.run import Run
+from posteval.core.settings import locate
+
+__all__ = ["InputError", "PostevalError", "Run", "evaluate", "open_run"]
+
+
+def evaluate(config: str | Path | Mapping[str, Any], checkpoints: Iterable[str] | None = None) -> Run[Config]:
+    """Evaluate what is new in this process, write the report, and return the run.
+
+    `config` is a posteval.toml, its folder, or a dict laid out as that file is. `checkpoints` narrows the work to
+    those names and the baseline.
+
+    A configuration that can't be used raises InputError. A checkpoint or a step that fails stops no other: it is
+    logged as a warning, and listed in `run.failures()`. A failed check shows in `run.summary["verdict"]`.
+    """
+    names = (checkpoints,) if isinstance(checkpoints, str) else tuple(checkpoints or ())
+    run = run_in_process(begin_sweep(config, Request(names)))
+    for name, message in run.failures():
+        logging.getLogger("posteval").warning("%s could not be evaluated: %s", name or "Part of the run", message)
+    return run
+
+
+def open_run(store: str | Path) -> Run[Config]:
+    """The run as it was last reported. `store` is the store's folder or URL, or a configuration that names it.
+
+    It only reads the store, so it works after the checkpoints are deleted, and on a copy of the store.
+    """
+    url = locate(os.fspath(store), None)
+    is_config = Path(url).is_file() or (Path(url, "posteval.toml").is_file() and not Path(url, "store.json").exists())
+    return open_store(load_config(url).store if is_config else url)
