@@ -119,5 +119,3 @@ def _log(message: str, value: object) -> None:
 
 def _devices(outputs: Outputs, kind: str) -> str:
     return ", ".join(sorted({artifact.manifest.device for artifact in outputs.of_kind(kind)}))
-
-

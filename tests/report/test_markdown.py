@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from posteval import open_run
 from posteval.core.report.markdown import markdown, text
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -49,6 +50,8 @@ def test_it_leads_with_the_verdict_and_gives_the_paired_change(report):
 
 def test_many_long_findings_still_fit_in_a_comment(everything):
     findings = [{"code": "odd", "checkpoint": None, "message": "word " * 5000, "metric": None}] * 500
-    written = markdown(everything.summary | {"findings": findings})
+    run = open_run(everything.path.parent)
+    run.summary["findings"] = findings
+    written = markdown(run)
     assert len(written) < 65_536
     assert "And 488 more" in written
