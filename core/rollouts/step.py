@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from posteval.core.results.declarations import ROLLOUTS, FindingKind, share
+from posteval.core.results.declarations import ROLLOUTS, FindingKind, Metric, relative, share
 from posteval.core.rollouts.jobs import plan_rollouts
 from posteval.core.rollouts.settings import RolloutsConfig
 from posteval.core.step_definition import Step
@@ -12,7 +12,17 @@ from posteval.core.step_definition import Step
 if TYPE_CHECKING:
     from posteval.core.results.sections import Reporting
 
-METRICS = (share("text/parse_failure_rate", "Parse failures", ROLLOUTS, "lower", section="rewards"),)
+
+def _count(name: str, title: str, unit: str, meaning: str) -> Metric:
+    return Metric(name, title, f"{unit} per rollout", "neither", relative(0.1), meaning=meaning, section="rewards")
+
+
+METRICS = (
+    share("text/parse_failure_rate", "Parse failures", ROLLOUTS, "lower", section="rewards"),
+    _count("conversation/turns", "Turns", "turns", "How many turns the model took."),
+    _count("conversation/tool_calls", "Tool calls", "calls", "How many times the model called any tool."),
+    _count("tool_calls/{tool}", "Calls of {tool}", "calls", "How many times the model called this tool."),
+)
 
 FINDINGS = (
     FindingKind("missing_rank", "A shard is missing", rank=240, fault="a shard of its rollouts is missing"),

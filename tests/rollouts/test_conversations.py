@@ -1,6 +1,7 @@
 """Each writer's spelling of a conversation gives the same turns, and the same text of the model's."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -140,6 +141,7 @@ def test_turns_and_calls_are_means_over_prompts(load):
         "tool_calls/search": 2 / 3,
     }
     assert {name: value_of(summary, name) for name in expected} == pytest.approx(expected)
+    assert "Calls of search" in Path(summary["report"]).read_text()
 
 
 def test_single_turns_have_no_such_metrics(load):
