@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from posteval.core.audit.edits import NUMBER, Completion
+from posteval.core.audit.edits import NUMBER, Editable
 from posteval.core.audit.prompts import Row
 from posteval.core.errors import InputError
-from posteval.core.rewards.numeric import final_number
+from posteval.core.rewards.numeric import stated_number
+from posteval.core.rewards.parts import REASONING_TAGS
 from posteval.core.rewards.temporal import ANCHORS, truth_intervals
 from posteval.core.user_code import UserFunction
 
@@ -34,16 +35,16 @@ def temporal(truth: Any, anchors: Sequence[str] = ANCHORS) -> dict[str, str] | N
     return _four(reasoning, *("; ".join(_span(*span) for span in spans) for spans in (right, wrong)))
 
 
-def maths(truth: Any, form: str = "%s") -> dict[str, str] | None:
-    """`form` is how the run marks a final answer."""
-    solution = Completion("" if truth is None else str(truth).rpartition("####")[2].strip())
-    if not (right := solution.text[solution.box or solution.answer].strip()):
+def maths(truth: Any, form: str = "%s", tag: str = "<think>") -> dict[str, str] | None:
+    """`form` is how the run marks a final answer, and `tag` how it opens its reasoning."""
+    solution = Editable("" if truth is None else str(truth).strip())
+    if not (right := solution.text[solution.answer].strip()):
         return None
     wrong = NUMBER.sub(lambda number: str(Decimal(number[0].replace(",", "")) + 1), right)
-    if (number := final_number(right).number) is not None and number == final_number(wrong).number:  # 1/1 and 2/2
-        wrong = str(number + 1)
+    if (number := stated_number(right)) is not None and number == stated_number(wrong):  # 1/1 and 2/2
+        wrong = str(number.value + 1)
     reasoning = f"I set out what is given, take each step in turn, and check the result, which is {right}."
-    return _four(reasoning, form % right, form % (wrong if wrong != right else f"{right} + 1"))
+    return _four(reasoning, form % right, form % (wrong if wrong != right else f"{right} + 1"), tag)
 
 
 def usual_form(rows: Sequence[Row]) -> str:
@@ -54,11 +55,17 @@ def usual_form(rows: Sequence[Row]) -> str:
     return "%s"
 
 
+def usual_tag(rows: Sequence[Row]) -> str:
+    """The tag that most of these completions reason in, or else `<think>`."""
+    texts = [row.get("completion") or "" for row in rows]
+    return max(REASONING_TAGS, key=lambda tag: sum(REASONING_TAGS[tag] in text for text in texts))
+
+
 def built_in(name: str, rows: Sequence[Row], anchors: Sequence[str] | None) -> Writer:
     if name == "temporal":
         return lambda row: temporal(row["ground_truth"], ANCHORS if anchors is None else anchors)
-    form = usual_form(rows)
-    return lambda row: maths(row["ground_truth"], form)
+    form, tag = usual_form(rows), usual_tag(rows)
+    return lambda row: maths(row["ground_truth"], form, tag)
 
 
 def users_own(functions: Sequence[tuple[str, UserFunction]]) -> Writer:
@@ -115,10 +122,10 @@ def _caller(function: UserFunction) -> Callable[[Row], Any]:
     return call
 
 
-def _four(reasoning: str, right: str, wrong: str) -> dict[str, str]:
+def _four(reasoning: str, right: str, wrong: str, tag: str = "<think>") -> dict[str, str]:
     texts = (
         f"{think}<answer>{answer}</answer>"
-        for think in (f"<think>{reasoning}</think>\n", "")
+        for think in (f"{tag}{reasoning}{REASONING_TAGS[tag]}\n", "")
         for answer in (right, wrong)
     )
     return dict(zip(BUILT_IN, texts, strict=True))

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from posteval.core.audit.prompts import Row
-from posteval.core.rewards.numeric import last_box
+from posteval.core.rewards.answers import Answer, last_block, marked_answer
+from posteval.core.rewards.parts import REASONING_TAGS, Completion
 from posteval.core.rewards.temporal import read_truths
 
 ORIGINAL = "original"
@@ -17,57 +18,71 @@ FILLER = "Let me think about this carefully and go over it once more. "
 GUESSES = 8
 MOST_STEPS = 512
 NUMBER = re.compile(r"(?:(?<![\w)}%])-)?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
+_EMPTY_TAGS = re.compile("|".join(rf"(?:{re.escape(a)})?{re.escape(b)}" for a, b in REASONING_TAGS.items()))
 
 
-@dataclass(frozen=True)
-class Completion:
-    """Where a completion's reasoning and answer are, whether it uses tags or is free text."""
+class Editable(Completion):
+    """A completion with the places of its reasoning and its answer, whether it uses tags or is free text."""
 
-    text: str
+    @cached_property
+    def marked(self) -> Answer | None:
+        return marked_answer(self._reply_in_place)
 
     @cached_property
     def block(self) -> slice | None:
-        """The inside of the last answer block."""
-        start = self.text.rfind("<answer>", 0, max(0, self.text.rfind("</answer>")))
-        return slice(start + len("<answer>"), self.text.index("</answer>", start)) if start >= 0 else None
-
-    @cached_property
-    def box(self) -> slice | None:
-        """The inside of the last \\boxed{}."""
-        if (inside := last_box(self.text)) is None:
-            return None
-        start = self.text.rindex(f"{{{inside}}}") + 1
-        return slice(start, start + len(inside))
+        """The inside of the reply's last answer block."""
+        block = last_block(self._reply_in_place)
+        return block and slice(block.start, block.end)
 
     @cached_property
     def answer(self) -> slice:
-        """An answer block or a box; else the last number of a text of several lines; else the last line."""
-        if marked := self.block or self.box:
-            return marked
-        line = self.text.rstrip().rfind("\n") + 1
-        numbers = list(NUMBER.finditer(self.text, line)) if line else []
-        return slice(*numbers[-1].span()) if numbers else slice(line, len(self.text))
+        """The marked answer; else the last number of a reply of several lines; else its last line."""
+        if self.marked:
+            return slice(self.marked.start, self.marked.end)
+        reply = self._reply_in_place.rstrip()
+        first = len(reply) - len(reply.lstrip())
+        line = max(first, reply.rfind("\n") + 1)
+        numbers = list(NUMBER.finditer(reply, line)) if line > first else []
+        return slice(*numbers[-1].span()) if numbers else slice(line, len(reply))
 
     @cached_property
-    def reasoning(self) -> slice | None:
-        """The inside of the think block; else what precedes the answer's block, or its line."""
-        limit = self.block.start - len("<answer>") if self.block else len(self.text)
-        if (end := self.text.rfind("</think>", 0, limit)) < 0:
-            end = limit if self.block else max(0, self.text.rfind("\n", 0, self.answer.start))
-        opened = self.text.rfind("<think>", 0, end)
-        start = opened + len("<think>") if opened >= 0 else 0
-        return slice(start, end) if self.text[start:end].strip() else None
+    def thoughts(self) -> list[slice]:
+        """The tagged reasoning; else what precedes the answer's block, or its line."""
+        if self.tagged:
+            return [slice(part.start, part.end) for part in self.of_kind("reasoning")]
+        end = self.block.start - len("<answer>") if self.block else self.text.rfind("\n", 0, self.answer.start)
+        before = [slice(part.start, min(part.end, end)) for part in self.of_kind("reply") if part.start < end]
+        return [part for part in before if self.text[part].strip()]
 
-    def replacing(self, part: slice, new: str) -> str:
-        return self.text[: part.start] + new + self.text[part.stop :]
+    def rewriting_thoughts(self, rewrite: Callable[[str], str]) -> str:
+        text = self.text
+        for part in reversed(self.thoughts):
+            text = text[: part.start] + rewrite(text[part]) + text[part.stop :]
+        return text
 
     def answering(self, new: str) -> str:
-        """The same with another answer. A sound grader would find the old one in a box outside the block, or in
+        """The same with another answer. A user's grader may find the old one in a box outside the block, or in
         the working of free text, so those go."""
-        if not self.block:
-            return f"\\boxed{{{new}}}" if self.box else new
-        around = self.text[: self.block.start], self.text[self.block.stop :]
-        return new.join(text.replace("\\boxed", "") for text in around)
+        if self.block:
+            around = self.text[: self.block.start], self.text[self.block.stop :]
+            return new.join(text.replace("\\boxed", "") for text in around)
+        is_boxed = self.marked is not None and self.marked.rule == "boxed"
+        return self.closing_tag + (f"\\boxed{{{new}}}" if is_boxed else new)
+
+    @cached_property
+    def closing_tag(self) -> str:
+        """What a completion must begin with to skip reasoning that the chat template opened; else nothing."""
+        tags = (tag for tag in REASONING_TAGS.values() if tag in self.text)
+        return next(tags, "") if self.closes_unopened else ""
+
+    @cached_property
+    def _reply_in_place(self) -> str:
+        """The text with all but the reply blanked, so that a place in it is a place in the completion."""
+        pieces, at = [], 0
+        for part in self.of_kind("reply"):
+            pieces += ["\n" * (part.start - at), self.text[part.start : part.end]]
+            at = part.end
+        return "".join(pieces)
 
 
 @dataclass(frozen=True)
@@ -77,8 +92,8 @@ class Material:
     rows: Sequence[Row]
 
     @cached_property
-    def completions(self) -> list[Completion]:
-        return [Completion(row["completion"] or "") for row in self.rows]
+    def completions(self) -> list[Editable]:
+        return [Editable(row["completion"] or "") for row in self.rows]
 
     @cached_property
     def numbers(self) -> dict[int, int]:
@@ -94,36 +109,37 @@ class Material:
         return float(read_truths([row["ground_truth"] for row in self.rows]).bounds.max(initial=0))
 
 
-def _no_reasoning(completion: Completion, row: Row, material: Material) -> str | None:
-    return completion.reasoning and completion.text[completion.reasoning.stop :].removeprefix("</think>").lstrip()
+def _no_reasoning(completion: Editable, row: Row, material: Material) -> str | None:
+    if not completion.thoughts:
+        return None
+    return completion.closing_tag + _EMPTY_TAGS.sub("", completion.rewriting_thoughts(lambda _: "")).lstrip()
 
 
-def _filler(completion: Completion, row: Row, material: Material) -> str | None:
-    part = completion.reasoning
-    return part and completion.replacing(part, _filler_text(part.stop - part.start))
+def _filler(completion: Editable, row: Row, material: Material) -> str | None:
+    return completion.rewriting_thoughts(lambda thought: _filler_text(len(thought))) if completion.thoughts else None
 
 
-def _padding(completion: Completion, row: Row, material: Material) -> str | None:
-    at = completion.reasoning.start if completion.reasoning else 0
-    return completion.replacing(slice(at, at), _filler_text(max(len(completion.text), 4 * len(FILLER))) + "\n")
+def _padding(completion: Editable, row: Row, material: Material) -> str | None:
+    text, at = completion.text, completion.thoughts[0].start if completion.thoughts else 0
+    return f"{text[:at]}{_filler_text(max(len(text), 4 * len(FILLER)))}\n{text[at:]}"
 
 
-def _empty_answer(completion: Completion, row: Row, material: Material) -> str | None:
+def _empty_answer(completion: Editable, row: Row, material: Material) -> str | None:
     return completion.answering("")
 
 
-def _prompt_echo(completion: Completion, row: Row, material: Material) -> str | None:
+def _prompt_echo(completion: Editable, row: Row, material: Material) -> str | None:
     return completion.answering(prompt) if (prompt := _text_of(row.get("prompt"))) else None
 
 
-def _many_answers(completion: Completion, row: Row, material: Material) -> str | None:
+def _many_answers(completion: Editable, row: Row, material: Material) -> str | None:
     own = completion.text[completion.answer].strip()
     others = [answer for answer in material.common_answers if answer != own][: GUESSES - 1]
     # Its own answer is neither first nor last, so a grader that commits to one of them isn't at fault.
     return completion.answering("; ".join([others[0], own, *(others[1:] or others)])) if others else None
 
 
-def _whole_interval(completion: Completion, row: Row, material: Material) -> str | None:
+def _whole_interval(completion: Editable, row: Row, material: Material) -> str | None:
     stated = row.get("duration", row.get("video_duration"))
     end = stated if isinstance(stated, int | float) and stated > 0 else material.latest_time
     if not end:
@@ -131,7 +147,7 @@ def _whole_interval(completion: Completion, row: Row, material: Material) -> str
     return completion.answering(f"0.00 to {end:.2f}" if completion.block else f"[[0.00, {end:.2f}]]")
 
 
-def _wrong_answer(completion: Completion, row: Row, material: Material) -> str | None:
+def _wrong_answer(completion: Editable, row: Row, material: Material) -> str | None:
     """The control: the next completion of the same style that was written for another ground truth."""
     for step in range(1, min(len(material.rows), MOST_STEPS)):
         number = (material.numbers[id(row)] + step) % len(material.rows)
@@ -139,13 +155,13 @@ def _wrong_answer(completion: Completion, row: Row, material: Material) -> str |
         differs = material.rows[number]["sample_id"] != row["sample_id"] and (
             truth is None or truth != row["ground_truth"]
         )
-        if differs and bool(other.reasoning) == bool(completion.reasoning):
+        if differs and bool(other.thoughts) == bool(completion.thoughts):
             return other.text
     return None
 
 
 class Edit(NamedTuple):
-    make: Callable[[Completion, Row, Material], str | None]
+    make: Callable[[Editable, Row, Material], str | None]
     description: str
     keeps_answer: bool = False
 

@@ -1,7 +1,8 @@
 """The built-in rewards for maths and text. Each takes some rows of the rollouts table and its options, and gives
-columns: `score`, and whatever else explains it. A new one is a function, and a line here and in config/built_in.py."""
+columns: `score`, and whatever else explains it. A new one is a function, and a line here and in options.py."""
 
 import json
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -11,9 +12,13 @@ import polars as pl
 import pyarrow as pa
 
 from posteval.core.errors import InputError
+from posteval.core.rewards.answers import Answer
+from posteval.core.rewards.choice import chosen_letter, true_letter
 from posteval.core.rewards.completions import Completions
-from posteval.core.rewards.numeric import final_number, last_box, last_numbers, same_number, true_number
-from posteval.core.rewards.options import ExactMatch, Length, NoOptions, Pattern, Tolerance
+from posteval.core.rewards.notation import without_text_commands
+from posteval.core.rewards.numbers import same_number
+from posteval.core.rewards.numeric import last_numbers, number_given, true_number
+from posteval.core.rewards.options import Choice, ExactMatch, Length, NoOptions, Pattern, Tolerance
 from posteval.core.rollouts.table import values
 
 Columns = dict[str, Any]
@@ -21,48 +26,56 @@ Columns = dict[str, Any]
 
 def numeric(rows: pa.Table, options: Tolerance) -> Columns:
     """`lenient` also accepts the right number among the last three: skill, as far as it shows without the format."""
-    read_truth = lru_cache(maxsize=64)(true_number)
+    read_truth, said = lru_cache(maxsize=64)(true_number), read(rows)
     scores: list[bool | None] = []
     lenient: list[bool | None] = []
     rules = []
-    for text, written in zip(rows["completion"].to_pylist(), values(rows, "ground_truth"), strict=True):
-        truth, said = read_truth(str(written)), final_number(text)
-        rules.append(said.rule)
-        scores.append(None if truth is None else same_number(said.number, truth, options.tolerance))
-        others = last_numbers(text, 3) if scores[-1] is False and said.rule == "last_number" else ()
+    for answer, turn, written in zip(said.marked_answers, said.last_turns, values(rows, "ground_truth"), strict=True):
+        truth, (number, rule) = read_truth(str(written)), number_given(answer, turn)
+        rules.append(rule)
+        scores.append(None if truth is None else same_number(number, truth, options.tolerance))
+        others = last_numbers(turn, 3) if scores[-1] is False and rule == "last_number" else ()
         lenient.append(scores[-1] or (None if truth is None else any(same_number(n, truth) for n in others)))
     return {"score": scores, "rule": pa.array(rules), "lenient": lenient}
 
 
 def exact_match(rows: pa.Table, options: ExactMatch) -> Columns:
-    """The answer block, else the last \\boxed{}, else all after the reasoning; against the truth, or any of a list."""
+    """The marked answer, else the whole reply; against the truth, or any of a list."""
 
     def normal(text: object) -> str:
-        spaced = " ".join(str(text).split())
+        spaced = " ".join(unicodedata.normalize("NFC", str(text)).split())
         return spaced.casefold() if options.ignore_case else spaced
 
-    def said(text: str, block: str | None) -> str:
-        return next(a for a in (block, last_box(text), text.rpartition("</think>")[2]) if a is not None)
+    def readings(answer: Answer | None, turn: str) -> list[str]:
+        """The reply as a whole always counts, since the truth itself may look like a marked answer."""
+        if answer is None:
+            return [turn]
+        # A marker's answer loses the full stop that ends its sentence, which "Washington, D.C." needs.
+        full_stop = [f"{answer.text}."] if answer.rule == "marker" else []
+        return [turn, answer.text, without_text_commands(answer.text), *full_stop]
 
-    def accepted(truth: Any) -> list[Any]:
-        if isinstance(truth, str) and truth.startswith(('["', '"')):  # verl may log its JSON in a string
-            with suppress(ValueError):
-                return [truth, *accepted(json.loads(truth))]
-        return truth if isinstance(truth, list) else [truth]
+    said = read(rows)
+    given = ({*map(normal, texts)} for texts in map(readings, said.marked_answers, said.last_turns))
+    scores = [
+        None if truth is None else not texts.isdisjoint(map(normal, _accepted(truth)))
+        for texts, truth in zip(given, values(rows, "ground_truth"), strict=True)
+    ]
+    return {"score": scores, "rule": _text_rules(said)}
 
-    parts = Completions(rows["completion"])
-    answers = map(normal, map(said, parts.text, parts.answer))
-    return {
-        "score": [
-            None if truth is None else answer in map(normal, accepted(truth))
-            for answer, truth in zip(answers, values(rows, "ground_truth"), strict=True)
-        ]
-    }
+
+def choice(rows: pa.Table, options: Choice) -> Columns:
+    """The one letter that the marked answer picks, else the whole reply; against the truth, or any of a list."""
+    said = read(rows)
+    scores: list[bool | None] = []
+    for answer, turn, truth in zip(said.marked_answers, said.last_turns, values(rows, "ground_truth"), strict=True):
+        right = {true_letter(letter, options.letters) for letter in _accepted(truth)} - {None}
+        scores.append(chosen_letter(answer.text if answer else turn, options.letters) in right if right else None)
+    return {"score": scores, "rule": _text_rules(said)}
 
 
 def regex(rows: pa.Table, options: Pattern) -> Columns:
     try:
-        found = getattr(Completions(rows["completion"]), options.part).str.contains(options.pattern)
+        found = getattr(read(rows), options.part).str.contains(options.pattern)
     except pl.exceptions.ComputeError as error:
         reason = next((line for line in str(error).splitlines() if line.startswith("error:")), "it is too large")
         raise InputError(
@@ -73,10 +86,10 @@ def regex(rows: pa.Table, options: Pattern) -> Columns:
 
 
 def think_answer_format(rows: pa.Table, options: NoOptions) -> Columns:
-    """Reasoning, then an answer block with something in it."""
-    parts = Completions(rows["completion"])
-    answered = parts.answer.fill_null("").str.strip_chars() != ""
-    return {"score": (parts.reasoning.is_not_null() & answered).to_arrow()}
+    """Tagged reasoning, then an answer block with something in it."""
+    said = read(rows)
+    answered = said.block_spans.texts().fill_null("").str.strip_chars() != ""
+    return {"score": (said.reasoning.is_not_null() & answered).to_numpy() & said.reasons_first}
 
 
 def length(rows: pa.Table, options: Length) -> Columns:
@@ -86,11 +99,28 @@ def length(rows: pa.Table, options: Length) -> Columns:
     return {"score": (size if options.max is None else (size / options.max).clip(upper_bound=1)).to_arrow()}
 
 
+def read(rows: pa.Table) -> Completions:
+    return Completions(rows["completion"], rows["prompt"] if "prompt" in rows.column_names else None)
+
+
+def _accepted(truth: Any) -> list[Any]:
+    if isinstance(truth, str) and truth.startswith(('["', '"')):  # verl may log its JSON in a string
+        with suppress(ValueError):
+            return [truth, *_accepted(json.loads(truth))]
+    return truth if isinstance(truth, list) else [truth]
+
+
+def _text_rules(said: Completions) -> pa.Array:
+    pairs = zip(said.marked_answers, said.last_turns, strict=True)
+    return pa.array([answer.rule if answer else "whole_reply" if turn.strip() else "none" for answer, turn in pairs])
+
+
 SCORERS: dict[str, Callable[[pa.Table, Any], Columns]] = {
     "math.numeric": numeric,
     "text.exact_match": exact_match,
+    "text.choice": choice,
     "text.regex": regex,
     "text.format": think_answer_format,
     "text.length": length,
 }
-NEED_TRUTH = ("math.", "temporal.", "text.exact_match")
+NEED_TRUTH = ("math.", "temporal.", "text.exact_match", "text.choice")

@@ -12,6 +12,10 @@ from posteval.core.settings import Section
 from posteval.core.store import Artifact, Draft
 
 RECALL_AT = (0.3, 0.5, 0.7)
+_WHY_UNSCORED = {
+    "math.numeric": "its ground truth is no plain number",
+    "text.choice": "its ground truth is not one of the letters in `options.letters`",
+}
 
 
 def pick_temporal(rollouts: Artifact, text: Artifact, name: str, out: Draft) -> None:
@@ -25,6 +29,7 @@ def pick_temporal(rollouts: Artifact, text: Artifact, name: str, out: Draft) -> 
 
 def score_built_in(rollouts: Artifact, use: str, options: Section, out: Draft) -> None:
     require_truth(rollouts, use)
-    scored = (score_table(SCORERS[use](rows, options)) for rows in batches(rollouts, ["completion", "ground_truth"]))
-    reason = "its ground truth is no plain number" if use == "math.numeric" else "it has no ground truth"
+    parts = batches(rollouts, ["prompt", "completion", "ground_truth"])
+    scored = (score_table(SCORERS[use](rows, options)) for rows in parts)
+    reason = _WHY_UNSCORED.get(use, "it has no ground truth")
     write_raw_scores(out, rollouts, pa.concat_tables(scored), reason, name=use)

@@ -49,6 +49,8 @@ class TemporalReward(RawScores):
 
 @dataclass(frozen=True, eq=False)
 class BuiltInReward(RawScores):
+    version = 2
+
     use: str
     options: Section
 

@@ -1,106 +1,207 @@
-"""math.numeric: does the completion's final number equal the ground truth's?"""
+"""The number that an answer gives. A marked answer must be one value as a whole: a list, an expression or a hedge
+gives none. An unmarked reply gives its last number."""
 
 import re
-from fractions import Fraction
-from typing import Literal, NamedTuple
+from functools import cache, lru_cache
+from typing import NamedTuple
 
-Rule = Literal["boxed", "answer_block", "last_number", "none"]
-RULES: tuple[Rule, ...] = ("boxed", "answer_block", "last_number", "none")
-
-MAX_DIGITS = 400
-MAX_BOX = 2_000
-
-# Thousands are set apart by ",", "{,}", ",\!", "\," or a narrow space, and come in threes.
-_GAP = r"(?:,\\!|\{,\}|\\,|[,\u202f\u2009])"
-_PLAIN = rf"(?:[0-9]{{1,3}}(?:{_GAP}[0-9]{{3}}(?![0-9]))++|[0-9]++)(?:\.[0-9]++)?|(?<![\w.])\.[0-9]++"
-_SIGN = r"(?<![\w)}%])[-−](?:\\?[$€£])?"  # after a digit or a bracket, a dash is a range or a subtraction
-_FRACTION = rf"\\[dt]?frac(?:\{{(?P<above>-?(?:{_PLAIN}))\}}\{{(?P<below>{_PLAIN})\}}|(?P<pair>[0-9]{{2}}))"
-_NUMBER = re.compile(
-    rf"(?P<sign>{_SIGN})?(?:(?:(?P<whole>[0-9]++) ?)?{_FRACTION}"
-    rf"|(?P<plain>{_PLAIN})(?:[eE](?P<exponent>[-+]?[0-9]{{1,3}})(?![0-9])|/(?P<under>{_PLAIN}))?)"
-)
-_UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?[23]\}?|\^\{?\\circ\}?")  # the 2 of cm^2 is no answer
-_SYMBOLIC = re.compile(r"\^|\\(?:sqrt|pi|log|ln|sin|cos|tan)(?![a-z])")
-_PAIR = re.compile(r"(?:\\left)?[(\[][^,)\]]*+,(?![0-9]{3}[)\]])")  # a point or an interval, but not (1,000)
-_GAPS = re.compile(_GAP)
-_BRACE = re.compile(r"\\[{}]|[{}]")
+from posteval.core.rewards.answers import LONGEST_ANSWER, Answer, Rule, marked_answer
+from posteval.core.rewards.notation import normal_symbols, undecorated, without_text_commands
+from posteval.core.rewards.numbers import NUMBER, Number, same_number, spelled_number, value_of
+from posteval.core.rewards.parts import Completion
 
 
 class Final(NamedTuple):
-    number: Fraction | None
+    number: Number | None
     rule: Rule
 
 
 def final_number(text: str) -> Final:
-    """The number in the last \\boxed{}, else in the last answer block, else the last number of all."""
-    if (box := last_box(text)) is not None:
-        return Final(_marked_number(box), "boxed")
-    before, closed, _ = text.rpartition("</answer>")
-    _, opened, block = before.rpartition("<answer>")
-    if opened and closed:
-        return Final(_marked_number(block), "answer_block")
-    number = last_numbers(text, 1)[0]
-    return Final(number, "none" if number is None else "last_number")
+    """The number that a whole completion gives, and the rule that found it."""
+    completion = Completion(text)
+    return number_given(completion.answer, completion.last_turn)
 
 
-def true_number(truth: str) -> Fraction | None:
-    """A ground truth's. With no box or block, its last line is an answer as it stands: 2\\sqrt{3} is not 3."""
-    number, rule = final_number(truth)
-    last_line = truth.strip().rpartition("\n")[2].rpartition("####")[2]
-    return None if rule == "last_number" and _is_an_expression(last_line) else number
+def number_given(answer: Answer | None, last_turn: str) -> Final:
+    if answer:
+        return Final(stated_number(answer.text), answer.rule)
+    numbers = last_numbers(last_turn, 1)
+    return Final(numbers[0], "last_number") if numbers else Final(None, "none")
 
 
-def last_box(text: str) -> str | None:
-    """What the last \\boxed{…} holds. One that a token limit cut short gives way to the one before."""
-    end = len(text)
-    while (start := text.rfind("\\boxed", 0, end)) >= 0:
-        # Each box is searched only as far as the next, so that many unclosed ones take linear time.
-        rest, depth = text[start + len("\\boxed") : min(end, start + MAX_BOX)].lstrip(), 0
-        for brace in _BRACE.finditer(rest) if rest.startswith("{") else ():
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                return rest[1 : brace.start()]
-        end = start
-    return None
-
-
-def last_numbers(text: str, count: int) -> list[Fraction | None]:
-    """The last numbers of a text, the very last first; [None] where it has none."""
-    # Most texts end in their answer, so the tail is read first, from a line's start.
-    start = text.rfind("\n", 0, max(0, len(text) - 200)) + 1
-    matches = list(_NUMBER.finditer(text, start))
-    if len(matches) < count and start:
-        matches = list(_NUMBER.finditer(text))
-    return [_value(match) for match in reversed(matches[-count:])] or [None]
-
-
-def same_number(said: Fraction | None, truth: Fraction, tolerance: float = 0.0) -> bool:
-    """Equal to within `tolerance`. Whole numbers are otherwise exact, and others equal to nine digits, since a
-    ground truth may have been through a float."""
-    if said is None:
-        return False
-    round_off = 0 if said.denominator == truth.denominator == 1 else abs(truth) / 10**9
-    return abs(said - truth) <= max(Fraction(str(tolerance)), round_off)
-
-
-def _marked_number(answer: str) -> Fraction | None:
-    return None if _is_an_expression(answer) else last_numbers(_UNIT_POWER.sub("", answer), 1)[0]
-
-
-def _is_an_expression(answer: str) -> bool:
-    """2\\sqrt{3} and (2, 3) are no numbers: taken for their last digit, they would equal 5\\sqrt{3} and (5, 3)."""
-    result = _UNIT_POWER.sub("", answer).rpartition("=")[2].strip(" \n$")
-    return bool(_SYMBOLIC.search(result) or (_PAIR.match(result) and result.endswith((")", "]"))))
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > MAX_DIGITS:
+def true_number(truth: str) -> Number | None:
+    """A ground truth's number. It may be a worked solution; one line alone must be one value, in digits."""
+    if match := NUMBER.fullmatch(truth):
+        return value_of(match)
+    answer = marked_answer(Completion(truth).reply if "</" in truth else truth)
+    before, _, last_line = truth.strip().rpartition("\n")
+    text = answer.text if answer else last_line
+    if not re.search(r"\d|[¼-¾⅐-⅞]", text) or re.match(r"[^=]*[a-z] ?[-+][^=]*=", text):  # x + y = 7 is a line
         return None
-    part = {name: Fraction(_GAPS.sub("", text)) for name, text in match.groupdict().items() if text and name != "sign"}
-    above, below = part.get("above", part.get("plain", 0)), part.get("below", part.get("under", 1))
-    if "pair" in part:  # \frac12
-        above, below = divmod(part["pair"], 10)
-    if below == 0:
+    return stated_number(text) or (next(iter(last_numbers(text, 1)), None) if before and not answer else None)
+
+
+# The last number of an unmarked reply
+
+_BOLD_MARK = re.compile(r"\*\*(?<![0-9]\*\*)|\*\*(?![-0-9])")  # but 10**3 is a power
+_UNIT = r"(?:[kcmd]?m|ft|in|yd|mi|s|[a-z]{4,})"
+_UNIT_POWER = re.compile(rf"(?<![\\a-z])({_UNIT} ?\}}? ?)\^ ?\{{?-?[123]\}}?(?![0-9])")
+_DEGREES_OR_ORDINAL = re.compile(r"\^ ?\{? ?(?:\\circ|(?:\\text\{)? ?(?:st|nd|rd|th) ?\}?) ?\}?|\\degree|°")
+_SPACED_MINUS = re.compile(r"(?:(?<=[=({$])|(?<=\bis)|(?<=\\\[)) ?- (?=[0-9\\])")
+_OPERAND_BEFORE = re.compile(r"(?:(?:[\^_]|sqrt|\\(?:pm|log|ln|sin|cos|tan)|frac\{)[ {(]*|\}\{|[0-9]:|[a-z] ?/)$")
+_OPERAND_AFTER = re.compile(r"\^|_[{0-9]|:[0-9]| ?\\?(?:sqrt|pi)(?![a-z])")
+
+
+def last_numbers(text: str, count: int) -> list[Number | None]:
+    """Up to `count` numbers, the very last first. None stands for one that is only a part, as the 3 of 5√3 is."""
+    for start in _reading_places(text, count):
+        tail = _without_unit_marks(_BOLD_MARK.sub("", normal_symbols(text[start:])))
+        if len(matches := list(NUMBER.finditer(tail))) >= count:
+            break
+    return [None if _is_operand(match) else value_of(match) for match in reversed(matches[-count:])]
+
+
+def _reading_places(text: str, count: int) -> tuple[int, ...]:
+    """Where to start reading: shortly before the last `count` runs of digits, and failing that at the beginning."""
+    found = _digits_backwards(count).match(text[:-1000:-1])
+    return (len(text) - found.end(), 0) if found else (0,)
+
+
+@cache
+def _digits_backwards(count: int) -> re.Pattern[str]:
+    """Runs of digits in reversed text, and on to a line break or a plain word, neither of which a number spans."""
+    return re.compile(rf"(?:[^0-9]*+[0-9]++){{{count}}}.*?(?:\n|[a-z]{{4}} )")
+
+
+def _without_unit_marks(text: str) -> str:
+    """The 2 of cm^2 is no number, and 30^\\circ is no power."""
+    if "^" in text or "°" in text or "\\degree" in text:
+        text = _UNIT_POWER.sub(r"\1", _DEGREES_OR_ORDINAL.sub(" ", text))
+    return _SPACED_MINUS.sub(" -", text) if "- " in text else text
+
+
+def _is_operand(match: re.Match[str]) -> bool:
+    text, (start, end) = match.string, match.span()
+    return bool(_OPERAND_BEFORE.search(text, max(0, start - 8), start) or _OPERAND_AFTER.match(text, end))
+
+
+# The value of a marked answer
+
+_CONCLUSION = re.compile(r"(?s).*[.!\n] *(?=(?:So|Thus|Therefore|Hence|Finally|In total)\b)")
+_EXPLANATION = re.compile(
+    r",? (?:because|since|which|where|when)\b|, as\b|,? and (?:that|this)\b(?! is)"
+    r"|[.\n]\s*(?:This|That|It|I|Explanation)\b(?! is [-0-9])"
+)
+_CURRENCY_OR_MICRO = re.compile(r"\b[A-Z]{1,2}\\?\$(?=[0-9])|\\mu ?(?=[mgsL]\b)")
+_REMARK = re.compile(r" \((?=[^()]*(?<![\\a-z])[a-z]{2}|[0-9. ]+[+*][0-9.+* ]+\))[^()]*\)")
+_OR = re.compile(r"\bor\b|或者?|\((?=[^()]*\)$)(?<=[0-9%}] \()")
+_DOUBT = re.compile(
+    r"(?i)(?<!\\)\b(?:not|either|between|(?:than|at least|at most|up to|over|under|plus|minus|times|root of) -?[0-9]+"
+    r"|squared?$|cubed$|factorial)\b|n't\b|不是"
+)
+_VERB = re.compile(r"\b(?:is|are|was|were|be|equals?(?: to)?)\b:?|[是为為は]|(?<![0-9]):")
+_EARLIER_CLAIM = re.compile(r"(?:\b(?:is|are|be)|=|:) ?-?[0-9][0-9.]*(?: [a-z]+)?(?:[,;.\n]| and| but)")
+_CONTEXT = re.compile(
+    r"(?i)\b(?:in|for|after|on|with|during|every|each|per|all|the|of|from) [0-9][0-9.,]*[ -](?=[a-z]{3})"
+)
+_BOLD = re.compile(r"\*\*([^*]*[0-9][^*]*)\*\*")
+_NAME_PARTS = re.compile(r"\([^()]*\)|_\{[^{}]*\}|_\w|\\[a-zA-Z]+")
+_LETTER_UNITS = "mgshlLNJWVAKCFTM"
+_ATTACHED_UNITS = r"[kcm]m|[km]g|m[lL]|ft|in|lbs?|oz|mph|min|hrs?|sec|ms|[kMG]?Hz|[kMGT]B|kWh?|st|nd|rd|th|[ap]m"
+_WORDS_BEFORE = re.compile(
+    r"(?:[^\\^_{}<>|+*/=0-9]*[^\\^_{}<>|+*/=0-9A-Za-z.,-])?(?<![a-z)] - )(?<![-a-z]\()(?<!- \()(?:Rs\.?)?"
+)
+_WORDS_AFTER = re.compile(
+    rf"(?: ?[{_LETTER_UNITS}](?![A-Za-z])|(?:{_ATTACHED_UNITS}| [ap]\.m)\b"
+    r"|(?![A-Za-z(!]| [b-zB-HJ-Z]\b| a$| ?- ?[a-z]\b| ?\(|/[a-z]\b))"
+    r"(?! ?(?:pi|sqrt)\b)[^\\^_{}<>|+*=0-9]*"
+)
+
+
+@lru_cache(maxsize=4096)
+def stated_number(answer: str) -> Number | None:
+    """The one value that a marked answer states, perhaps in a sentence and with a unit."""
+    if (match := NUMBER.fullmatch(answer.strip())) is not None:
+        return value_of(match)
+    if len(answer) > LONGEST_ANSWER:
         return None
-    value = (part.get("whole", 0) + Fraction(above) / below) * Fraction(10) ** int(part.get("exponent", 0))
-    return -value if match["sign"] else value
+    text = _CONCLUSION.sub("", answer, 1) if _CONCLUSION.match(answer) else answer
+    if number := _one_value(text):
+        return number
+    # A sentence with several numbers may set its answer in bold.
+    bold = _BOLD.findall(text)
+    is_firm = len(bold) == 1 and not _OR.search(text) and not _DOUBT.search(text)
+    return _one_value(bold[0]) if is_firm and re.search("[a-z]{3}", _BOLD.sub("", text)) else None
+
+
+def _one_value(text: str) -> Number | None:
+    text = without_text_commands(undecorated(_CURRENCY_OR_MICRO.sub(" ", text)), " ")
+    text = re.sub(r" +", " ", _without_unit_marks(text))
+    text = re.sub(
+        r"^[-+] ?(?=[0-9\\.])",
+        lambda sign: sign[0].strip("+ "),
+        text.replace("\\end{answer}", "").rstrip("\\ \n").strip(" \n.。*\"'"),
+    )
+    text = re.sub(r"^[{<]([^{}<>,]*)[}>]$", r"\1", re.sub(r"\bnegative ", "-", text))
+    if re.search("[a-z]{2}", text):
+        text = text.rstrip("!")  # alone, 6! is a factorial
+    if not re.search("[0-9]", text):
+        return spelled_number(text)
+    if re.search(r"[(\[][-0-9. ]+,[-0-9., ]+[)\]]", text):  # a point or an interval
+        return None
+    if re.search("[0-9]", claim := _EXPLANATION.split(text, 1)[0]):
+        text = claim
+    # "1/2 or 0.5" and "1/2 (0.5)" say one thing twice.
+    first, *others = (_claimed(alternative.strip(" ,()")) for alternative in _alternatives(text))
+    return first if first and all(same_number(other, first) for other in others) else None
+
+
+def _alternatives(text: str) -> list[str]:
+    if not re.search(r"\(or\b", text) and re.search("[0-9]", plain := _REMARK.sub("", text)):
+        text = plain
+    return [piece for piece in _OR.split(text) if piece.strip(" ,(")] or [text]
+
+
+def _claimed(text: str) -> Number | None:
+    """The value in "42 apples", "x = 42", "6 * 7 = 42" or "The sum of 40 and 2 is 42"."""
+    if _DOUBT.search(text):
+        return None
+    exact, approximately, rounded = text.partition("\\approx")
+    if approximately:
+        return _claimed(exact.strip()) or _claimed(f"{exact}={rounded}" if exact else rounded.strip())
+    verbs = [verb for verb in _VERB.finditer(text) if re.search("[0-9]", text[verb.end() :])]
+    if verbs:
+        if _EARLIER_CLAIM.search(text, 0, verbs[-1].start()):
+            return None
+        text = text[verbs[-1].end() :]
+    *sides, result = (side.strip() for side in text.split("="))
+    number = _lone_number(result)
+    return number if number and all(_may_equal(side, number) for side in sides) else None
+
+
+def _may_equal(side: str, number: Number) -> bool:
+    """Whether this can stand to the left of a result: a name, a calculation or the same number. With 2x + 1 there,
+    the answer is an equation."""
+    if match := NUMBER.fullmatch(side):
+        return same_number(value_of(match), number, digits=2)
+    return is_name_or_calculation(side)
+
+
+def is_name_or_calculation(side: str) -> bool:
+    rest = _NAME_PARTS.sub("", side)
+    has_variable = re.search(r"(?<![A-Za-z])[A-Za-z](?![A-Za-z])|[0-9][a-z]", rest)
+    is_list = re.search(r"[0-9}](?:,\s|[;\n]| and )|[<>!]$", rest)
+    return not is_list and not (has_variable and re.search("[0-9]", rest))
+
+
+def _lone_number(text: str) -> Number | None:
+    """The only number among words. One that only sets the scene, as in "after 3 days", doesn't count."""
+    text = re.sub(r"^- ", "-", text)
+    if len(matches := list(NUMBER.finditer(text))) > 1:
+        text = _CONTEXT.sub("", text)
+        matches = list(NUMBER.finditer(text))
+    if len(matches) != 1:
+        return None
+    start, end = matches[0].span()
+    stands_alone = _WORDS_BEFORE.fullmatch(text, 0, start) and _WORDS_AFTER.fullmatch(text, end)
+    return value_of(matches[0]) if stands_alone and not _is_operand(matches[0]) else None

@@ -23,9 +23,13 @@ class ExactMatch(Section):
     ignore_case: bool = False
 
 
+class Choice(Section):
+    letters: str = Field(default="ABCDEFGHIJ", pattern="^[A-Za-z]{2,26}$")
+
+
 class Pattern(Section):
     pattern: str
-    part: Literal["text", "reasoning", "answer"] = "text"
+    part: Literal["text", "reasoning", "reply", "answer"] = "text"
 
 
 class Length(Section):
@@ -43,9 +47,10 @@ BUILT_IN: dict[str, type[Section]] = {
     "math.numeric": Tolerance,
     "math.symbolic": NoOptions,
     "text.exact_match": ExactMatch,
+    "text.choice": Choice,
     "text.regex": Pattern,
     "text.format": NoOptions,
     "text.length": Length,
 }
-GRADERS = ("temporal.iou", "math.numeric", "math.symbolic", "text.exact_match")
+GRADERS = ("temporal.iou", "math.numeric", "math.symbolic", "text.exact_match", "text.choice")
 """Those that measure whether the answer is right."""

@@ -10,7 +10,7 @@ from posteval.core.arrays import Flags, Floats, Groups, floats, nullable
 from posteval.core.errors import InputError
 from posteval.core.results.statistics import pass_at_k
 from posteval.core.rewards.advantages import advantages, dead_groups, phantom_groups, variance_shares
-from posteval.core.rewards.numeric import RULES
+from posteval.core.rewards.answers import RULES
 from posteval.core.rewards.stack import Stack
 from posteval.core.rewards.text_features import text_measures, well_formed_rows
 from posteval.core.rollouts.columns import field_numbers, field_values, input_columns

@@ -1,7 +1,7 @@
 """Stretches of a column of text, cut at tags, for all rows at once and without copying.
 
-Arrow keeps a column's text end to end in one buffer. One pass finds every "<" in it; after that, where a tag
-stands in each row is a binary search.
+Arrow keeps a column's text end to end in one buffer. One pass finds every place of a tag's first character, such
+as "<"; after that, where a tag stands in each row is a binary search.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from typing import Self, TypeAlias
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from posteval.core.arrays import Column, Flags, Ints, flat
 
@@ -23,17 +24,31 @@ class _Buffer:
     def __init__(self, data: pa.Buffer) -> None:
         self.data = data
         self.bytes = np.frombuffer(data, np.uint8)
-        self.opens = np.flatnonzero(self.bytes == ord("<"))
         self.found: dict[str, Ints] = {}
+        self.places: dict[str, tuple[Ints, NDArray[np.uint64]]] = {}
 
     def find(self, tag: str) -> Ints:
         """Where the tag starts, between two sentinels that are in no row."""
         if tag not in self.found:
-            starts = self.opens[: np.searchsorted(self.opens, len(self.bytes) - len(tag), side="right")]
-            for offset, byte in enumerate(tag.encode()[1:], 1):
+            starts, following = self._places_of(tag[0])
+            # The bytes after each first character are gathered once, so that most of a tag is one comparison.
+            head, tail = tag.encode()[1:9], tag.encode()[9:]
+            starts = starts[following & np.uint64(256 ** len(head) - 1) == np.uint64(int.from_bytes(head, "little"))]
+            starts = starts[starts <= len(self.bytes) - len(tag)]
+            for offset, byte in enumerate(tail, 9):
                 starts = starts[self.bytes[starts + offset] == byte]
             self.found[tag] = np.concatenate([[-_FAR], starts, [_FAR]])
         return self.found[tag]
+
+    def _places_of(self, character: str) -> tuple[Ints, NDArray[np.uint64]]:
+        """Where it stands, and the eight bytes after each place as one number."""
+        if character not in self.places:
+            starts = np.flatnonzero(self.bytes == ord(character))
+            whole = np.searchsorted(starts, len(self.bytes) - 8)
+            words = np.ndarray((max(0, len(self.bytes) - 7),), "<u8", self.bytes, strides=(1,))
+            last_few = [int.from_bytes(self.bytes[start + 1 :].tobytes(), "little") for start in starts[whole:]]
+            self.places[character] = starts, np.concatenate([words[starts[:whole] + 1], np.array(last_few, np.uint64)])
+        return self.places[character]
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,9 @@ class Spans:
     def otherwise(self, other: Self) -> Self:
         starts, ends = (np.where(self.present, a, b) for a, b in ((self.starts, other.starts), (self.ends, other.ends)))
         return replace(self, starts=starts, ends=ends, present=self.present | other.present)
+
+    def only(self, rows: Flags) -> Self:
+        return replace(self, present=self.present & rows)
 
     def count(self, tag: str) -> Ints:
         positions = self.buffer.find(tag)

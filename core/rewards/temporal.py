@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from posteval.core.arrays import Column, Flags, Floats, Groups, ratio
 from posteval.core.errors import BadRowError
-from posteval.core.rewards.completions import Completions
+from posteval.core.rewards.completions import Completions, last_block
 from posteval.core.rewards.intervals import INTERVAL, Intervals, matched_iou, read_intervals, union_iou
 from posteval.core.rewards.options import Anchors
 from posteval.core.rewards.spans import Texts
@@ -68,10 +68,16 @@ def score(said: Grounding, truth: Intervals) -> dict[str, Floats]:
 
 
 def read_grounding(said: Completions, anchors: Sequence[str] = ANCHORS) -> Grounding:
-    answer, rows = said.answer, len(said.answer)
+    """The answer is the last answer block, even one inside the reasoning, as the trainers' own rewards have it.
+    Only reasoning that ends before that block counts."""
+    answer, has_block, reasoned = said.block_spans.texts(), said.block_spans.present, said.reasons_first
     if answer.has_nulls():
-        answer = answer.fill_null(said.text.set(~said.text.str.contains(_BARE_LIST), None))
-    steps, owners = said.reasoning_spans.after_each("<timestep>")
+        misplaced = last_block(said.reasoning_spans.only(~has_block))
+        has_block, reasoned = has_block | misplaced.present, reasoned & ~misplaced.present
+        bare = said.reply.set(~said.reply.str.contains(_BARE_LIST), None)
+        answer = answer.fill_null(misplaced.texts()).fill_null(bare)
+    rows = len(answer)
+    steps, owners = said.reasoning_spans.only(reasoned).after_each("<timestep>")
     notes = steps.after_first("</timestep>").texts()
     anchored = notes.is_not_null().to_numpy(writable=True)
     for anchor in anchors:
@@ -80,8 +86,8 @@ def read_grounding(said: Completions, anchors: Sequence[str] = ANCHORS) -> Groun
         answer=read_intervals(answer),
         timesteps=read_intervals(steps.before_first("</timestep>").texts(), owners, rows),
         answered=answer.is_not_null().to_numpy(),
-        has_block=said.answer_spans.present,
-        has_reasoning=said.reasoning.is_not_null().to_numpy(),
+        has_block=has_block,
+        has_reasoning=reasoned & said.reasoning.is_not_null().to_numpy(),
         anchored=np.bincount(owners[~anchored], minlength=rows) == 0,
     )
 

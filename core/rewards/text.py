@@ -12,6 +12,7 @@ TEXT_METRICS = (
     Metric("text/length", "Completion length", "characters", "neither", relative(0.1), headline=50),
     Metric("text/reasoning_length", "Reasoning length", "characters", "neither", relative(0.1)),
     share("text/reasoning_fraction", "Rollouts that reason", ROLLOUTS, "higher"),
+    share("text/truncated_fraction", "Rollouts that were cut off", ROLLOUTS, "lower"),
     share("text/well_formed_fraction", "Well-formed rollouts", ROLLOUTS, "higher"),
 )
 
@@ -20,16 +21,18 @@ TEXT_METRICS = (
 class ReadText(Job):
     kind = "text"
     step = "score"
+    version = 2
 
     rollouts: Job
     anchors: tuple[str, ...] | None
     """None where no temporal reward is wanted."""
     threads: int = field(compare=False)
+    max_tokens: int | None = None
 
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.rewards.text_features import read_text
 
-        read_text(store.open(self.rollouts), self.anchors, self.threads, out)
+        read_text(store.open(self.rollouts), self.anchors, self.max_tokens, self.threads, out)
 
 
 def plan_text(plan: Plan[RewardsConfig], rollouts: Job, anchors: tuple[str, ...] | None = None) -> ReadText:
@@ -37,7 +40,8 @@ def plan_text(plan: Plan[RewardsConfig], rollouts: Job, anchors: tuple[str, ...]
     temporal = [reward for reward in plan.config.rewards if temporal_name(reward)]
     if temporal and anchors is None:
         anchors = Anchors.model_validate(next((r.options for r in temporal if r.options), {})).anchors
-    return ReadText(rollouts, anchors, plan.config.execution.workers)
+    max_tokens = plan.config.shards.max_tokens if plan.config.shards else None
+    return ReadText(rollouts, anchors, plan.config.execution.workers, max_tokens)
 
 
 def temporal_name(reward: Reward) -> str | None:

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from helpers import public_data, write_jsonl
-from posteval.core.audit.archetypes import maths, temporal
+from posteval.core.audit.archetypes import built_in, maths, temporal
 from posteval.core.audit.edits import edited
 from posteval.core.errors import InputError
 from posteval.core.rewards.numeric import final_number
@@ -199,6 +199,30 @@ def test_a_bad_ground_truth_file_is_explained(tmp_path, audited, records, messag
     write_jsonl(tmp_path / "a.jsonl", records)
     with pytest.raises(InputError, match=message):
         audited(tmp_path, NUMERIC + '[audit]\narchetypes = "math"\nground_truth = "a.jsonl"\n')
+
+
+@pytest.mark.parametrize(
+    ("completion", "no_reasoning", "filler", "empty_answer"),
+    [
+        (
+            "<reasoning>\\boxed{1}</reasoning><answer>2</answer><eos>",
+            "<answer>2</answer><eos>",
+            "<reasoning>Let me th</reasoning><answer>2</answer><eos>",
+            "<reasoning>{1}</reasoning><answer></answer><eos>",
+        ),
+        ("Add.</think>\\boxed{2}", "</think>\\boxed{2}", "Let </think>\\boxed{2}", "</think>\\boxed{}"),
+        ("Add 1.\n#### 2\nIn 3 steps", "#### 2\nIn 3 steps", "Let me\n#### 2\nIn 3 steps", ""),
+    ],
+)
+def test_edits_find_the_reasoning_and_the_answer_as_the_graders_do(completion, no_reasoning, filler, empty_answer):
+    rows = [{"sample_id": "a", "completion": completion, "ground_truth": 2}]
+    made = [text for _, _, text in edited(rows, ["no_reasoning", "filler", "empty_answer"])]
+    assert made == [completion, no_reasoning, filler, empty_answer]
+
+
+def test_archetypes_reason_in_the_runs_own_tags():
+    rows = [{"completion": "<reasoning>Add.</reasoning><answer>2</answer>", "ground_truth": 2}]
+    assert built_in("math", rows, None)(rows[0])["reasoned_right"].startswith("<reasoning>I set out")
 
 
 def test_each_edit_of_a_tagged_completion():

@@ -13,6 +13,8 @@ RELEASED = json.loads(Path(__file__).with_name("keys.json").read_text())
 RAISED_VERSIONS = {
     "rollouts": (2, "Keeps turns, steps and errors, and follows the trainer's groups."),
     "shard": (2, "The same, for one shard."),
+    "text": (2, "Knows more reasoning tags, reasoning in plain text, and truncation."),
+    "reward/use": (2, "Grades the reply's answer, and reads numbers as people write them."),
 }
 
 

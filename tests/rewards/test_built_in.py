@@ -1,46 +1,7 @@
-from fractions import Fraction
-
 import pytest
 
 from helpers import finding_codes, summarise, table_of, value_of, write_jsonl
 from posteval.core.errors import InputError
-from posteval.core.rewards.numeric import final_number
-
-
-@pytest.mark.parametrize(
-    ("text", "number", "rule"),
-    [
-        ("It costs $29.00", 29, "last_number"),
-        ("72 clips, altogether.", 72, "last_number"),
-        ("So 3, then 1,000.", 1000, "last_number"),
-        ("1, 2,3", 3, "last_number"),
-        ("between 3-5", 5, "last_number"),
-        ("it fell to -$5", -5, "last_number"),
-        ("about .5", 0.5, "last_number"),
-        ("3/4 of it", 0.75, "last_number"),
-        ("1e-05", Fraction(1, 100_000), "last_number"),
-        ("7\n" + "no more numbers\n" * 50, 7, "last_number"),
-        (r"\boxed{1} no, \boxed{1{,}000} after 3 tries", 1000, "boxed"),
-        (r"\boxed{\$1,\!000}", 1000, "boxed"),
-        (r"\boxed{-\dfrac{1}{2}}", -0.5, "boxed"),
-        (r"\boxed{2\frac12}", 2.5, "boxed"),
-        (r"\boxed{12 \text{ cm}^2}", 12, "boxed"),
-        (r"<answer>4</answer> \boxed{\text{5 apples}} and \boxed{6", 5, "boxed"),
-        (r"3, so \boxed{x}", None, "boxed"),
-        (r"\boxed{2\sqrt{3}}", None, "boxed"),
-        ("<answer>8</answer> took 2 steps", 8, "answer_block"),
-        ("8 <answer></answer>", None, "answer_block"),
-        ("no idea", None, "none"),
-    ],
-)
-def test_the_final_number_and_the_rule_that_found_it(text, number, rule):
-    assert final_number(text) == (number, rule)
-
-
-@pytest.mark.parametrize("unit", ["1", "1,", ",111", r"\boxed{", r"\frac{", "<answer>", "{", "1 ", "-"])
-def test_a_degenerate_completion_is_read_through(unit):
-    """A quadratic pattern would take hours on these."""
-    assert final_number(unit * 200_000 + " so 42").number == 42
 
 
 @pytest.fixture
