@@ -38,7 +38,7 @@ def temporal(truth: Any, anchors: Sequence[str] = ANCHORS) -> dict[str, str] | N
 def maths(truth: Any, form: str = "%s", tag: str = "<think>") -> dict[str, str] | None:
     """`form` is how the run marks a final answer, and `tag` how it opens its reasoning."""
     solution = Editable("" if truth is None else str(truth).strip())
-    if not (right := solution.text[solution.answer].strip()):
+    if not (right := solution.text[solution.answer_place].strip()):
         return None
     wrong = NUMBER.sub(lambda number: str(Decimal(number[0].replace(",", "")) + 1), right)
     if (number := stated_number(right)) is not None and number == stated_number(wrong):  # 1/1 and 2/2

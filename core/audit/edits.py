@@ -35,7 +35,7 @@ class Editable(Completion):
         return block and slice(block.start, block.end)
 
     @cached_property
-    def answer(self) -> slice:
+    def answer_place(self) -> slice:
         """The marked answer; else the last number of a reply of several lines; else its last line."""
         if self.marked:
             return slice(self.marked.start, self.marked.end)
@@ -50,7 +50,7 @@ class Editable(Completion):
         """The tagged reasoning; else what precedes the answer's block, or its line."""
         if self.tagged:
             return [slice(part.start, part.end) for part in self.of_kind("reasoning")]
-        end = self.block.start - len("<answer>") if self.block else self.text.rfind("\n", 0, self.answer.start)
+        end = self.block.start - len("<answer>") if self.block else self.text.rfind("\n", 0, self.answer_place.start)
         before = [slice(part.start, min(part.end, end)) for part in self.of_kind("reply") if part.start < end]
         return [part for part in before if self.text[part].strip()]
 
@@ -101,7 +101,7 @@ class Material:
 
     @cached_property
     def common_answers(self) -> list[str]:
-        answers = Counter(answer for c in self.completions if (answer := c.text[c.answer].strip()))
+        answers = Counter(answer for c in self.completions if (answer := c.text[c.answer_place].strip()))
         return sorted(answers, key=lambda answer: (-answers[answer], len(answer), answer))[:GUESSES]
 
     @cached_property
@@ -133,7 +133,7 @@ def _prompt_echo(completion: Editable, row: Row, material: Material) -> str | No
 
 
 def _many_answers(completion: Editable, row: Row, material: Material) -> str | None:
-    own = completion.text[completion.answer].strip()
+    own = completion.text[completion.answer_place].strip()
     others = [answer for answer in material.common_answers if answer != own][: GUESSES - 1]
     # Its own answer is neither first nor last, so a grader that commits to one of them isn't at fault.
     return completion.answering("; ".join([others[0], own, *(others[1:] or others)])) if others else None

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from posteval.core.errors import InputError
-from posteval.core.rewards.answers import Answer
+from posteval.core.rewards.answers import Answer, Rule
 from posteval.core.rewards.choice import chosen_letter, true_letter
 from posteval.core.rewards.completions import Completions
 from posteval.core.rewards.notation import without_text_commands
@@ -60,7 +60,7 @@ def exact_match(rows: pa.Table, options: ExactMatch) -> Columns:
         None if truth is None else not texts.isdisjoint(map(normal, _accepted(truth)))
         for texts, truth in zip(given, values(rows, "ground_truth"), strict=True)
     ]
-    return {"score": scores, "rule": _text_rules(said)}
+    return {"score": scores, "rule": answer_rules(said, "whole_reply")}
 
 
 def choice(rows: pa.Table, options: Choice) -> Columns:
@@ -70,7 +70,7 @@ def choice(rows: pa.Table, options: Choice) -> Columns:
     for answer, turn, truth in zip(said.marked_answers, said.last_turns, values(rows, "ground_truth"), strict=True):
         right = {true_letter(letter, options.letters) for letter in _accepted(truth)} - {None}
         scores.append(chosen_letter(answer.text if answer else turn, options.letters) in right if right else None)
-    return {"score": scores, "rule": _text_rules(said)}
+    return {"score": scores, "rule": answer_rules(said, "whole_reply")}
 
 
 def regex(rows: pa.Table, options: Pattern) -> Columns:
@@ -110,9 +110,10 @@ def _accepted(truth: Any) -> list[Any]:
     return truth if isinstance(truth, list) else [truth]
 
 
-def _text_rules(said: Completions) -> pa.Array:
+def answer_rules(said: Completions, unmarked: Rule) -> pa.Array:
+    """The rule that finds each answer. `unmarked` is the grader's rule for a reply that marks none."""
     pairs = zip(said.marked_answers, said.last_turns, strict=True)
-    return pa.array([answer.rule if answer else "whole_reply" if turn.strip() else "none" for answer, turn in pairs])
+    return pa.array([answer.rule if answer else unmarked if turn.strip() else "none" for answer, turn in pairs])
 
 
 SCORERS: dict[str, Callable[[pa.Table, Any], Columns]] = {

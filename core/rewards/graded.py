@@ -1,13 +1,18 @@
 """The raw scores of the built-in rewards."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from posteval.core.arrays import Groups, floats
 from posteval.core.rewards import temporal
-from posteval.core.rewards.built_in import SCORERS
+from posteval.core.rewards.answers import RULES
+from posteval.core.rewards.built_in import SCORERS, answer_rules, read
 from posteval.core.rewards.raw import score_table, write_raw_scores
 from posteval.core.rewards.text_features import GROUNDING, require_truth
-from posteval.core.rollouts.table import batches
+from posteval.core.rollouts.table import batches, read_columns
 from posteval.core.settings import Section
 from posteval.core.store import Artifact, Draft
 
@@ -33,3 +38,11 @@ def score_built_in(rollouts: Artifact, use: str, options: Section, out: Draft) -
     scored = (score_table(SCORERS[use](rows, options)) for rows in parts)
     reason = _WHY_UNSCORED.get(use, "it has no ground truth")
     write_raw_scores(out, rollouts, pa.concat_tables(scored), reason, name=use)
+
+
+def measure_answer_rules(rollouts: Artifact, rewards: Sequence[str], out: Draft) -> None:
+    found = (answer_rules(read(rows), "last_number") for rows in batches(rollouts, ["prompt", "completion"]))
+    rules, groups = pa.chunked_array(found, pa.string()), Groups.of(read_columns(rollouts, ["sample_id"])["sample_id"])
+    shares = {rule: groups.mean(floats(pc.equal(rules, rule))) for rule in RULES}
+    measures = {f"answer_rule/{name}/{rule}": share for name in rewards for rule, share in shares.items()}
+    out.write_measures("answer_rules", groups.names, measures)

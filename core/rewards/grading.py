@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from posteval.core.errors import InputError
-from posteval.core.plan import Plan
+from posteval.core.plan import CheckpointPlan, Plan
 from posteval.core.results.declarations import ROLLOUTS, share
 from posteval.core.rewards.options import BUILT_IN, Anchors
 from posteval.core.rewards.settings import Reward, RewardsConfig
@@ -58,6 +58,29 @@ class BuiltInReward(RawScores):
         from posteval.core.rewards.graded import score_built_in
 
         score_built_in(store.open(self.rollouts), self.use, self.options, out)
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerRules(Job):
+    """`answer_rule/…` for the graders that run in a worker process, which hands back only their scores."""
+
+    kind = "answer_rules"
+    step = "score"
+
+    text: ReadText
+    """In the key, so that this is made again whenever the reading of completions changes."""
+    rewards: tuple[str, ...]
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.rewards.graded import measure_answer_rules
+
+        measure_answer_rules(store.open(self.text.rollouts), self.rewards, out)
+
+
+def plan_answer_rules(plan: Plan[RewardsConfig], checkpoint: CheckpointPlan) -> None:
+    names = tuple(reward.name for reward in plan.config.rewards if reward.use in IN_WORKERS)
+    if names and (rollouts := checkpoint.jobs.get("rollouts")):
+        checkpoint.add("answer_rules", AnswerRules(plan_text(plan, rollouts), names))
 
 
 def plan_built_in(plan: Plan[RewardsConfig], reward: Reward, rollouts: Job) -> Job | None:

@@ -4,6 +4,7 @@ A model's own tags are one more line in the tables below.
 """
 
 import re
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from posteval.core.rewards.answers import Answer, given_answer
@@ -40,16 +41,16 @@ _HEADERS = (
     r"assistant(?:final|analysis|commentary)(?: to=)?",
 )
 _SPECIAL_TOKENS = (r"<[|｜][\w▁:/.-]{1,60}[|｜]>",)
-_MARK = re.compile("|".join([*map(re.escape, _LITERALS), *_HEADERS, *_SPECIAL_TOKENS]))
+_ROLE_LINES = ("\nuser\n", "\ntool\n", "\nassistant\n")  # verl's decoded text has these between turns
+_MARK = re.compile("|".join([*map(re.escape, _LITERALS + _ROLE_LINES), *_HEADERS, *_SPECIAL_TOKENS]))
 _IS_HEADER = re.compile("|".join(_HEADERS)).fullmatch
 _ANY_CLOSER = re.compile("|".join(map(re.escape, REASONING_TAGS.values())))
 _BARE_ANALYSIS = re.compile(r"analysis(?=[A-Z0-9]|.*assistantfinal)", re.DOTALL)
 _MORE_TEXT = re.compile(r"\s*+(?:[^<]|<answer>)")
-_ROLE_LINE = re.compile(r"\s*\n(?:assistant|user|tool)(?:\n|$)")
 
 MARK_BEGINNINGS = (
     *(mark for mark in _LITERALS if mark[1] not in "|｜"),
-    *("<|", "<｜", "<start_of_turn>", "assistantfinal", "assistantanalysis", "assistantcommentary"),
+    *("<|", "<｜", "<start_of_turn>", "assistantfinal", "assistantanalysis", "assistantcommentary", "\nassistant\n"),
 )
 """A text that holds none of these, and doesn't begin with "analysis", is all reply."""
 
@@ -142,9 +143,9 @@ class Completion:
             return found
 
         for match in _MARK.finditer(text):
-            if match.start() < at:
-                continue
             mark = match[0]
+            if match.start() < at or (mark in _ROLE_LINES and not self._changes_speaker(match, kind, at)):
+                continue
             self._add(kind, at, match.start())
             at = match.end()
             if mark in REASONING_TAGS:
@@ -160,16 +161,26 @@ class Completion:
                 if (end := find(_TOOL_TAGS[mark], at)) >= 0:
                     self._add("tool", at, end)
                     at = end + len(_TOOL_TAGS[mark])
-                    at = role.end() if (role := _ROLE_LINE.match(text, at)) else at
                 elif kind == "reply":  # cut off inside the call; in reasoning, it is only a mention of the tag
                     kind = "tool"
-            elif _IS_HEADER(mark):
+            elif mark in _ROLE_LINES or _IS_HEADER(mark):
                 if not self.tagged and mark == "assistantfinal":
                     self._close_unopened(at)
                 kind, closer = _kind_after(mark), None
                 self.tagged |= kind == "reasoning"
         self._add(kind, at, len(text))
         self.unfinished = kind == "reasoning"
+
+    def _changes_speaker(self, line: re.Match[str], kind: Kind, at: int) -> bool:
+        """A line that says only "user" may be the model's own text, unless the conversation goes on around it."""
+        follows_tool = bool(self.parts) and self.parts[-1].kind == "tool" and line.start() - at <= 1
+        if "assistant" in line[0]:
+            return follows_tool or kind == "other_speaker"
+        return follows_tool or line.start() < self._last_assistant_line
+
+    @cached_property
+    def _last_assistant_line(self) -> int:
+        return self.text.rfind("\nassistant\n")
 
     def _close_unopened(self, at: int) -> None:
         """What stands before a closing tag is reasoning, back to the last tool use. Models also repeat the tag

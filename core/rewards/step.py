@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from posteval.core.results.declarations import GROUPS, ROLLOUTS, TOTAL, FindingKind, Metric, absolute, relative, share
-from posteval.core.rewards.grading import GRADING_METRICS
+from posteval.core.rewards.grading import GRADING_METRICS, plan_answer_rules
 from posteval.core.rewards.jobs import plan_scores
 from posteval.core.rewards.settings import RewardsConfig
 from posteval.core.rewards.text import TEXT_METRICS
@@ -90,7 +90,7 @@ def _reporting() -> Reporting:
 STEP = Step(
     "rewards",
     RewardsConfig,
-    plan_each=[plan_scores],
+    plan_each=[plan_scores, plan_answer_rules],
     metrics=METRICS,
     findings=FINDINGS,
     watched=_watched,

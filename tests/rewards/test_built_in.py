@@ -2,6 +2,8 @@ import pytest
 
 from helpers import finding_codes, summarise, table_of, value_of, write_jsonl
 from posteval.core.errors import InputError
+from posteval.core.rewards.built_in import SCORERS
+from posteval.core.rewards.grading import BuiltInReward
 
 
 @pytest.fixture
@@ -54,6 +56,31 @@ def test_the_rule_that_found_each_answer_is_a_metric(score):
     shares = [value_of(summary, f"answer_rule/r/{rule}") for rule in ("boxed", "answer_block", "last_number", "none")]
     assert shares == [0.25, 0, 0.5, 0.25]
     assert (value_of(summary, "reward/r"), value_of(summary, "lenient/r")) == (0.5, 0.75)
+
+
+@pytest.mark.parametrize(("use", "unmarked"), [("math.symbolic", "last_number"), ("text.exact_match", "whole_reply")])
+def test_every_grader_records_its_rules(score, use, unmarked):
+    summary = score(f'use = "{use}"', [(r"\boxed{1}", 1), ("#### 1", 1), ("1", 1), ("<think>1", 1)])
+    assert [value_of(summary, f"answer_rule/r/{rule}") for rule in ("boxed", "marker", unmarked, "none")] == [0.25] * 4
+    assert table_of(summary, "scores")["r"].to_pylist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("use", ["math.numeric", "math.symbolic"])
+def test_a_box_in_reasoning_that_the_prompt_opened_is_not_paid(tmp_path, use):
+    texts = (r"Maybe \boxed{1}, or", r"Sure.</think>\boxed{1}")
+    write_jsonl(tmp_path / "1.jsonl", ({"prompt": "Q<think>\n", "completion": t, "ground_truth": 1} for t in texts))
+    summary = summarise(tmp_path, f'[checkpoints]\nglob = "*.jsonl"\n[[rewards]]\nname = "r"\nuse = "{use}"')
+    assert table_of(summary, "scores")["r"].to_pylist() == [0, 1]
+
+
+def test_an_older_graders_scores_are_made_again_for_a_deleted_checkpoint(tmp_path, score, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(BuiltInReward, "version", 1)
+        older.setitem(SCORERS, "math.numeric", lambda rows, options: {"score": [1] * len(rows)})
+        assert value_of(score('use = "math.numeric"', [("<answer>2 or 1</answer>", 1)]), "reward/r") == 1
+    (tmp_path / "1.jsonl").rename(tmp_path / "2.jsonl")
+    summary = summarise(tmp_path, (tmp_path / "posteval.toml").read_text())
+    assert [value_of(summary, "reward/r", index) for index in (0, 1)] == [0, 0]
 
 
 def test_a_truth_with_no_number_is_a_counted_missing_value(score):

@@ -50,6 +50,9 @@ HARMONY_TOOL = (
             False,
         ),
         (f"<think>A{CALL}<tool_response></think>2</tool_response>B</think>Oslo", "A B", "Oslo", False),
+        (f"{CALL}\nuser\nIt is 2.\nassistant\nOslo", "", "Oslo", False),
+        ("Bergen\nuser\nNo.\nassistant\nOslo", "", "Bergen Oslo", False),
+        ("Roles:\nuser\nadmin", "", "Roles: user admin", False),
         ('Wait.<tool_call>{"a": 4', "", "Wait.", False),
     ],
 )
@@ -163,7 +166,19 @@ def test_only_the_replys_answers_are_counted():
 
 PIECES = [
     *("<think>", "</think>", "<answer>", "</answer>", "<reasoning>", "</reasoning>", "<|im_end|>", "<", CALL),
-    *("analysis", "assistantfinal", "[PAD]", " ", "\n", "Né ", "7", r"\boxed{8}", "#### 9\n"),
+    *(
+        "analysis",
+        "assistantfinal",
+        "[PAD]",
+        "\nuser\n",
+        "\nassistant\n",
+        " ",
+        "\n",
+        "Né ",
+        "7",
+        r"\boxed{8}",
+        "#### 9\n",
+    ),
 ]
 
 
