@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
@@ -11,6 +11,7 @@ from posteval.core.base_config import ConfigT
 from posteval.core.checkpoints import Checkpoint
 from posteval.core.errors import InputError, PostevalError, suggest
 from posteval.core.store import Job, Source, Store, Stored
+from posteval.core.store.artifacts import Split
 from posteval.core.store.files import filesystem
 from posteval.core.store.sources import Digests
 from posteval.core.user_code import UserFunction
@@ -51,6 +52,8 @@ class CheckpointPlan(Slots):
     before: "CheckpointPlan | None" = field(default=None, repr=False)
     """The planned checkpoint before this one."""
     after: "CheckpointPlan | None" = field(default=None, repr=False)
+    split: Split = "eval"
+    """With "train", this is no checkpoint but a part of the training log, planned in the same way."""
 
     @property
     def name(self) -> str:
@@ -114,6 +117,14 @@ class Plan(Slots, Generic[ConfigT]):
     baseline: CheckpointPlan | None
     selected: set[str]
     """The names of those that are asked for."""
+    log_records: list[Record] = field(default_factory=list)
+    """What the store remembers of the training log's parts."""
+    log: list[CheckpointPlan] = field(default_factory=list)
+    """The parts of the training log, in order. Each has the slot "rollouts", but for the trainer's "curves"."""
+    awaits: list[str] = field(default_factory=list)
+    """Inputs that aren't there: a mistake, except to a schedule that starts before the training does."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What planning saw that the report should tell, as plain JSON."""
     functions: dict[str, UserFunction] = field(default_factory=dict)
 
     def function(self, use: str) -> UserFunction:
@@ -134,7 +145,7 @@ class Plan(Slots, Generic[ConfigT]):
 
     @cached_property
     def _gone(self) -> set[str]:
-        return {source.url for checkpoint in self.checkpoints.values() for source in checkpoint.gone}
+        return {source.url for planned in (*self.checkpoints.values(), *self.log) for source in planned.gone}
 
     @cached_property
     def slotted(self) -> set[str]:
@@ -143,6 +154,7 @@ class Plan(Slots, Generic[ConfigT]):
 
     def all_slots(self) -> Iterator[Slots]:
         yield from self.checkpoints.values()
+        yield from self.log
         yield self
 
 

@@ -28,6 +28,8 @@ class Step(Generic[ConfigT]):
     plan_first: Sequence[Callable[[Plan[ConfigT]], None]] = ()
     plan_each: Sequence[Callable[[Plan[ConfigT], CheckpointPlan], None]] = ()
     """Each of these goes through all the checkpoints before the next one starts."""
+    plan_log: Sequence[Callable[[Plan[ConfigT], CheckpointPlan], None]] = ()
+    """The same, for the parts of the training log."""
     plan_last: Sequence[Callable[[Plan[ConfigT]], None]] = ()
     checkpoints_named: Callable[[ConfigT], Iterable[str]] = lambda config: ()
     """Those that its settings refer to. They are planned even where others were asked for."""

@@ -46,7 +46,12 @@ def _reporting() -> Reporting:
     from posteval.core.audit import findings, section, summary
     from posteval.core.results.sections import Reporting
 
-    return Reporting([findings.reward_gamed, findings.shortcut_pays], [section.AUDIT], {"audit": summary.audit_summary})
+    return Reporting(
+        [findings.reward_gamed, findings.shortcut_pays],
+        [section.AUDIT],
+        {"audit": summary.audit_summary},
+        training_detectors=[findings.reward_gamed],
+    )
 
 
 STEP = Step(

@@ -105,7 +105,7 @@ class RealisedMove(Job):
 def plan_pressure(plan: Plan[CovarianceConfig], checkpoint: CheckpointPlan) -> None:
     jobs, settings = checkpoint.jobs, plan.config.covariance
     if "scores" in jobs and "features" in jobs:
-        columns = settings.features if settings else ()
+        columns = settings.features if settings and checkpoint.split == "eval" else ()
         checkpoint.add(
             "pressure", Pressure(jobs["scores"], jobs["features"], plan.config.stack, columns, jobs["rollouts"])
         )

@@ -96,6 +96,7 @@ STEP = Step(
     "signal",
     CovarianceConfig,
     plan_each=[plan_pressure, plan_covariance, plan_realised_move],
+    plan_log=[plan_pressure],
     metrics=METRICS,
     findings=FINDINGS,
     reporting=_reporting,

@@ -75,10 +75,11 @@ def backlog_of(
     then held back, and so are jobs that failed a short while ago.
     """
     backlog = Backlog(plan, fingerprint(plan.config), is_backfill)
-    planned = [slots for slots in asked_for(plan) if isinstance(slots, CheckpointPlan)]
+    planned = [slots for slots in asked_for(plan) if isinstance(slots, CheckpointPlan) and slots.split == "eval"]
     if is_backfill:
         planned = coarse_to_fine(planned)
     planned.sort(key=lambda checkpoint: checkpoint is not plan.baseline)
+    planned += plan.log
     owners, held = backlog.owners, set[str]()
     for name, slots in [*((checkpoint.name, checkpoint) for checkpoint in planned), (None, plan)]:
         wanted = (job for job in slots.jobs.values() if only_step in (None, job.step))

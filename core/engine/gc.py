@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from posteval.core.engine.claims import ARTIFACT_ID, CLAIMS, LEASES, ids_in, live_leases, planned_ids
-from posteval.core.engine.ledger import FAILURES, all_records
+from posteval.core.engine.ledger import FAILURES, LOG_RECORDS, RECORDS, all_records
 from posteval.core.errors import InputError, StoreError
 from posteval.core.plan import Plan
 from posteval.core.retention.jobs import FreezeSlice
@@ -22,7 +22,7 @@ from posteval.core.store.owners import OWNED, is_abandoned, owned_name
 _PARTS = re.compile(r"parts-(?P<kind>.+)-(?P<key>[0-9a-f]{32})")
 _FAILURE = re.compile(r"(?P<kind>.+)-(?P<key>[0-9a-f]{32})\.json")
 _LEASE = re.compile(rf"{LEASES}/(?P<name>{OWNED.pattern})\.json")
-_PARTIAL = re.compile(rf"(?:[a-z]+/|slices/[0-9a-f]{{32}}/)?\.(?P<name>{OWNED.pattern})\.tmp")
+_PARTIAL = re.compile(rf"(?:[a-z]+/|(?:slices|log)/[0-9a-f]+/)?\.(?P<name>{OWNED.pattern})\.tmp")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,8 @@ def _leased(store: Store) -> set[str]:
 
 def _claimed(store: Store, *, records: bool = True) -> set[str]:
     """What any configuration last called for, and any checkpoint's latest results, deleted or not."""
-    ids = {id for record in all_records(store) for id in record.artifacts.values()} if records else set()
+    folders = [RECORDS, *(f"{LOG_RECORDS}/{log}" for log in store.names(LOG_RECORDS))] if records else []
+    ids = {id for folder in folders for record in all_records(store, folder) for id in record.artifacts.values()}
     for name in store.names(CLAIMS):
         ids.update((store.read_json(f"{CLAIMS}/{name}") or {}).get("artifacts", ()))
     return ids

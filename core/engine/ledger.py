@@ -9,11 +9,12 @@ from pydantic import BaseModel, ValidationError
 
 from posteval.core.checkpoints import Checkpoints
 from posteval.core.errors import IncompleteError, InputError, PostevalError, StoreError
-from posteval.core.plan import Plan, Record
+from posteval.core.plan import CheckpointPlan, Plan, Record
 from posteval.core.store import Job, Store, fingerprint
 from posteval.core.store.sources import Digests
+from posteval.core.training.settings import TrainingConfig
 
-DIGESTS, RECORDS, FAILURES = "digests.json", "checkpoints", "failures"
+DIGESTS, RECORDS, LOG_RECORDS, FAILURES = "digests.json", "checkpoints", "log", "failures"
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 60, 24 * 3600
 
 
@@ -47,14 +48,24 @@ def read_digests(store: Store) -> Digests:
     return Digests(store.read_json(DIGESTS) or {})
 
 
-def all_records(store: Store) -> list[Record]:
+def all_records(store: Store, folder: str = RECORDS) -> list[Record]:
     records = []
-    for name in store.names(RECORDS):
+    for name in store.names(folder):
         try:
-            records.append(Record.model_validate(store.read_json(f"{RECORDS}/{name}")))
+            records.append(Record.model_validate(store.read_json(f"{folder}/{name}")))
         except ValidationError:
-            raise StoreError(f"{store.url}/{RECORDS}/{name} is no checkpoint's record. Move it away.") from None
+            raise StoreError(f"{store.url}/{folder}/{name} is no checkpoint's record. Move it away.") from None
     return records
+
+
+def read_log_records(store: Store, config: TrainingConfig) -> list[Record]:
+    return all_records(store, _log_folder(config)) if config.training else []
+
+
+def _log_folder(config: TrainingConfig) -> str:
+    """One for each log, since runs may share a store."""
+    assert config.training
+    return f"{LOG_RECORDS}/{fingerprint(config.training.files or config.training.state)[:16]}"
 
 
 def read_records(store: Store, run: Checkpoints | None = None) -> dict[str, Record]:
@@ -62,14 +73,14 @@ def read_records(store: Store, run: Checkpoints | None = None) -> dict[str, Reco
     return {r.checkpoint.name: r for r in all_records(store) if run is None or _is_of(run, r.checkpoint.url)}
 
 
-def remember(plan: Plan) -> None:
+def remember(plan: Plan[TrainingConfig]) -> None:
     """Note each planned checkpoint's files and finished artifacts, where they have changed."""
     store = plan.store
     store.create()
     known = read_digests(store).remembered
     if (merged := known | plan.digests.remembered) != known:
         store.write_json(DIGESTS, merged)
-    for planned in plan.checkpoints.values():
+    for planned in (*plan.checkpoints.values(), *plan.log):
         old = planned.record or Record(checkpoint=planned.checkpoint)
         finished = {slot: job.id for slot, job in planned.jobs.items() if store.find(job)}
         new = Record(
@@ -79,9 +90,15 @@ def remember(plan: Plan) -> None:
         )
         content = new.model_dump(mode="json")
         if new.sources and content != old.model_dump(mode="json"):
-            where = fingerprint(planned.checkpoint.url)[:8]
-            store.write_json(f"{RECORDS}/{quote(planned.name, safe='')[:200]}-{where}.json", content)
+            store.write_json(_record_file(plan, planned), content)
             planned.record = new
+
+
+def _record_file(plan: Plan[TrainingConfig], planned: CheckpointPlan) -> str:
+    name = quote(planned.name, safe="")[:200]
+    if planned.split == "train":
+        return f"{_log_folder(plan.config)}/{name}.json"
+    return f"{RECORDS}/{name}-{fingerprint(planned.checkpoint.url)[:8]}.json"
 
 
 def record_failure(store: Store, job: Job, error: BaseException, settings: str = "") -> Failure:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from posteval.core.checkpoints import Checkpoint, discover
 from posteval.core.config import Config
-from posteval.core.engine.ledger import read_digests, read_records
+from posteval.core.engine.ledger import read_digests, read_log_records, read_records
 from posteval.core.errors import InputError, PostevalError, suggest
 from posteval.core.plan import CheckpointPlan, Plan, Slots
 from posteval.core.step_definition import Step
@@ -39,6 +39,7 @@ def make_plan(config: Config, select: Selection | None = None, store: Store | No
         before.after, after.before = after, before
     plan = Plan(config, store, digests, found, checkpoints, checkpoints.get(baseline), selected)
 
+    plan.log_records = read_log_records(store, config)
     for step in STEPS:
         _plan_step(step, plan)
     return plan
@@ -52,6 +53,10 @@ def _plan_step(step: Step[Config], plan: Plan[Config]) -> None:
         for checkpoint in plan.checkpoints.values():
             with _keeping_problems(checkpoint):
                 each(plan, checkpoint)
+    for each in step.plan_log:
+        for part in plan.log:
+            with _keeping_problems(part):
+                each(plan, part)
     for last in step.plan_last:
         with _keeping_problems(plan):
             last(plan)
@@ -74,10 +79,12 @@ def require_checkpoints(plan: Plan) -> None:
     """A glob that matches nothing is a mistake, except to a schedule that starts before the training does."""
     if plan.config.checkpoints and not plan.found:
         raise InputError(f"checkpoints.glob: nothing matches {plan.config.checkpoints.glob}. Check the pattern.")
+    if plan.awaits and not any(slots.jobs for slots in plan.all_slots()):
+        raise InputError(plan.awaits[0])
     if not any(slots.jobs or slots.problems for slots in plan.all_slots()):
         raise InputError(
             "The configuration asks for nothing. It needs [checkpoints] with [[rewards]], [inference] `inputs`, "
-            "[retention] or [preference]; or an [audit]."
+            "[retention] or [preference]; or [training]; or an [audit]."
         )
 
 

@@ -45,6 +45,8 @@ def _index(plan: Plan[Config]) -> RunIndex:
         baseline=plan.baseline.name if plan.baseline else None,
         selected=sorted(plan.selected),
         own=_entry(plan, plan),
+        log=[(part.checkpoint, _entry(plan, part)) for part in plan.log],
+        facts=plan.facts,
     )
 
 

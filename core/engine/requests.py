@@ -11,7 +11,7 @@ from posteval.core.engine.ledger import read_records
 from posteval.core.engine.planning import by_name, make_plan, require_checkpoints
 from posteval.core.engine.progress import unfinished
 from posteval.core.engine.readiness import Readiness, readiness
-from posteval.core.errors import IncompleteError
+from posteval.core.errors import IncompleteError, InputError
 from posteval.core.plan import Plan
 from posteval.core.store import Store
 
@@ -34,6 +34,10 @@ class Planner:
         self._readiness: dict[str, Readiness] = {}
 
     @property
+    def is_scheduled(self) -> bool:
+        return self._request.scheduled
+
+    @property
     def waiting(self) -> dict[str, str]:
         """Why a schedule can't evaluate each of these checkpoints yet."""
         return {name: ready.waits_for for name, ready in self._readiness.items() if ready.waits_for}
@@ -50,6 +54,8 @@ class Planner:
             return [name for name in self._select(found) if among is None or name in among]
 
         plan = make_plan(self.config, select, self._store)
+        if not self._request.scheduled:
+            plan.problems += map(InputError, plan.awaits)
         # One that isn't ready is planned all the same if it is stuck, or the baseline, or was seen before.
         for name, reason in self.waiting.items():
             if planned := plan.checkpoints.get(name):

@@ -31,6 +31,8 @@ class Sweep:
     def failures(self, run: Run) -> list[tuple[str | None, str]]:
         """Why its work could not finish. To a schedule, an incomplete checkpoint is only late."""
         late = {results.name for results in run.checkpoints if results.status == "incomplete"} & self.planner.awaited
+        if self.planner.is_scheduled:
+            late.update(part.name for part in run.log if part.status == "incomplete")
         return [(name, error) for name, error in run.failures() if name not in late]
 
 

@@ -45,7 +45,7 @@ FINDINGS = (
         has_onset=True,
         fault="it finds the chosen answers less likely",
     ),
-    _finding("length_bias", "Length predicts the preferred answer", rank=270),
+    _finding("length_bias", "Length predicts the preferred answer", rank=510),
     _finding("prompts_missing", "Most pairs have no prompt"),
     _finding("identical_answers", "Some pairs have the same answer twice"),
     _finding("scores_contradict_label", "Some pairs' scores contradict their label"),

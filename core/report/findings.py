@@ -5,16 +5,30 @@ from collections.abc import Iterator
 from posteval.core.report.parts import REPORTING
 from posteval.core.results.changes import changes
 from posteval.core.results.gather import gathered
-from posteval.core.results.run import Run
+from posteval.core.results.run import Results, Run
+from posteval.core.results.sections import Detector
 from posteval.core.results.words import interval
 from posteval.core.store import Finding
+from posteval.core.store.artifacts import Split
 
 
 def find(run: Run) -> list[Finding]:
     """The gravest kind first."""
-    detectors = (regressions, *(detector for part in REPORTING for detector in part.detectors), noted_by_steps)
-    found = (finding for detector in detectors for finding in detector(run))
+    found = _detect(run, [detector for part in REPORTING for detector in part.detectors])
+    if run.training:
+        in_training = _detect(run.training, [detector for part in REPORTING for detector in part.training_detectors])
+        # What holds for the whole run, such as a constant reward, is said once.
+        said = {(finding.code, finding.metric) for finding in found if not finding.checkpoint}
+        found += (_of_training(f) for f in in_training if f.checkpoint or (f.code, f.metric) not in said)
     return sorted(found, key=lambda finding: run.catalogue.finding(finding.code).rank)
+
+
+def _detect(run: Run, detectors: list[Detector]) -> list[Finding]:
+    return [finding for detector in (regressions, *detectors, noted_by_steps) for finding in detector(run)]
+
+
+def _of_training(finding: Finding) -> Finding:
+    return finding.model_copy(update={"split": "train", "message": f"In training: {finding.message}"})
 
 
 def regressions(run: Run) -> Iterator[Finding]:
@@ -44,7 +58,7 @@ def noted_by_steps(run: Run) -> Iterator[Finding]:
     yield from (finding for artifact in run.artifacts.values() for finding in artifact.manifest.findings)
     yield from gathered(
         finding.model_copy(update={"checkpoint": results.name})
-        for results in run.checkpoints
+        for results in run.parts
         for artifact in results.artifacts.values()
         for finding in artifact.manifest.findings
     )
@@ -52,8 +66,10 @@ def noted_by_steps(run: Run) -> Iterator[Finding]:
 
 def unfinished_work(run: Run) -> list[Finding]:
     own = [Finding(code="step_failed", message=error) for error in run.errors]
+    splits: dict[Split, list[Results]] = {"eval": run.checkpoints, "train": run.log}
     return own + gathered(
-        Finding(code=f"checkpoint_{results.status}", checkpoint=results.name, message=error)
-        for results in run.checkpoints
+        Finding(code=f"checkpoint_{results.status}", checkpoint=results.name, message=error, split=split)
+        for split, parts in splits.items()
+        for results in parts
         for error in results.errors
     )

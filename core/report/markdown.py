@@ -68,7 +68,12 @@ def _notes(overview: Overview) -> Iterator[str]:
     yield from _listing("Notes", [text(note["message"]) for note in overview.summary["notes"] if note["important"]])
 
 
-def _metrics(overview: Overview) -> Iterator[str]:
+def _metrics(whole: Overview) -> Iterator[str]:
+    for overview in filter(None, (whole, whole.training)):
+        yield from _metrics_of(overview)
+
+
+def _metrics_of(overview: Overview) -> Iterator[str]:
     if not (metrics := overview.key_metrics(MOST_ITEMS)):
         return
     ends = {metric: overview.ends(metric) for metric in metrics}
@@ -78,7 +83,7 @@ def _metrics(overview: Overview) -> Iterator[str]:
         label = text(metric) + ("" if end.at == first.at else f", at {text(end.at)}")
         before = number(end.before["value"] if end.before else None)
         rows.append([label, before, interval(end.after), f"**{change}**" if is_clear(end.delta) else change])
-    yield "### Metrics"
+    yield "### Metrics" if overview.split == "eval" else "### Metrics in training"
     yield _table(["metric", text(first.since), text(first.at), "change"], rows)
     yield "Intervals are 95%. A change is bold where its interval leaves out 0."
 

@@ -41,7 +41,7 @@ def recommend(run: Run[Config], findings: list[Finding]) -> dict[str, Any] | Non
         return None
     if _too_few(candidates, metric):
         return _undecided(metric, _why_too_few(candidates, metric, run.metric(metric).counts))
-    return _choice(run, findings, metric, why, candidates)
+    return _choice(run, [finding for finding in findings if finding.split == "eval"], metric, why, candidates)
 
 
 def _metric(run: Run[Config], findings: list[Finding]) -> tuple[str | None, str]:

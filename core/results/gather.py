@@ -9,9 +9,9 @@ MOST_OF_A_KIND = 3
 
 def gathered(findings: Iterable[Finding]) -> list[Finding]:
     """Where many checkpoints have one kind of finding, the first stands for all, and counts the rest."""
-    kinds: dict[tuple[str, str | None], list[Finding]] = {}
+    kinds: dict[tuple[str, str | None, str], list[Finding]] = {}
     for finding in findings:
-        kinds.setdefault((finding.code, finding.metric), []).append(finding)
+        kinds.setdefault((finding.code, finding.metric, finding.split), []).append(finding)
     kept = []
     for alike in kinds.values():
         first, *others = dict.fromkeys(finding.checkpoint for finding in alike)

@@ -30,3 +30,6 @@ class RunIndex(BaseModel):
     selected: list[str]
     """The checkpoints that were asked for, and that the checks judge."""
     own: Entry
+    log: list[tuple[Checkpoint, Entry]] = []
+    """The parts of the training log."""
+    facts: dict[str, Any] = {}

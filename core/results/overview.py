@@ -13,6 +13,7 @@ from posteval.core.results.declarations import TOTAL, FindingKind
 from posteval.core.results.run import Run
 from posteval.core.results.statistics import mean, unpaired_difference
 from posteval.core.results.words import count, interval
+from posteval.core.store.artifacts import Split
 
 Json = dict[str, Any]
 
@@ -48,10 +49,31 @@ class FindingGroup:
 @dataclass
 class Overview:
     run: Run
+    split: Split = "eval"
 
-    @property
+    @cached_property
     def summary(self) -> Json:
-        return self.run.summary
+        """For the training log, the run's summary with the log's windows in the place of the checkpoints."""
+        whole = self.run.summary
+        if self.split == "eval":
+            return whole
+        windows = [{"status": "complete", "rows": None} | window for window in whole["training"]["windows"]]
+        findings = [finding for finding in whole["findings"] if finding["split"] == "train"]
+        own = {"checkpoints": windows, "baseline": windows[0]["name"], "changes": whole["training"]["changes"]}
+        return whole | own | {"findings": findings, "recommended": None}
+
+    @cached_property
+    def training(self) -> "Overview | None":
+        return Overview(self.run, "train") if self.split == "eval" and self.summary.get("training") else None
+
+    @cached_property
+    def lead(self) -> "Overview":
+        """The split whose figures stand on the first screen: the evaluation, unless only the training has rewards."""
+        return self.training if self.training and TOTAL not in self.readings else self
+
+    def of(self, finding: Json) -> "Overview":
+        """The split that a finding is about."""
+        return self.training if self.training and finding.get("split") == "train" else self
 
     @cached_property
     def entries(self) -> list[Json]:
@@ -102,13 +124,14 @@ class Overview:
         groups: dict[tuple[bool, FindingKind], list[Json]] = {}
         for finding in self.summary["findings"]:
             if (kind := self.run.catalogue.finding(finding["code"])).severity != "note":
-                groups.setdefault((self._is_over(kind, finding), kind), []).append(finding)
+                groups.setdefault((self.of(finding)._is_over(kind, finding), kind), []).append(finding)
         ranked = sorted(groups, key=lambda group: (group[0], group[1].rank))
         return [self._group(kind, groups[is_over, kind], is_over) for is_over, kind in ranked]
 
     def _group(self, kind: FindingKind, findings: list[Json], is_over: bool) -> FindingGroup:
         names = list(dict.fromkeys(finding["checkpoint"] for finding in findings if finding["checkpoint"]))
-        names.sort(key=lambda name: self.places.get(name, len(self.places)))
+        places = self.of(findings[0]).places
+        names.sort(key=lambda name: places.get(name, len(places)))
         if is_over:
             return FindingGroup(
                 kind, kind.recovered_title or kind.title, f"from {names[0]}, and has recovered", findings
@@ -130,16 +153,14 @@ class Overview:
     @cached_property
     def gains(self) -> list[Json]:
         """The rewards that improved beyond noise, the total first, each shaped like a finding."""
-        gains = [c for c in self.summary["changes"] if c["better"] and c["metric"].startswith("reward/")]
-        return [
-            {
-                "code": "gain",
-                "checkpoint": gain["began"],
-                "message": gain_sentence(self.run, gain),
-                "metric": gain["metric"],
-            }
+        gains = [c for c in self.summary["changes"] if c["better"] and c["metric"].startswith(("reward/", "trainer/"))]
+        where = "In training: " if self.split == "train" else ""
+        own = [
+            {"code": "gain", "checkpoint": gain["began"], "metric": gain["metric"], "split": self.split}
+            | {"message": where + gain_sentence(self.run, gain)}
             for gain in sorted(gains, key=lambda gain: gain["metric"] != TOTAL)
         ]
+        return own + (self.training.gains if self.training else [])
 
     @cached_property
     def headline(self) -> tuple[str, str | None]:
@@ -149,9 +170,10 @@ class Overview:
         if self.gains:
             gain = self.gains[0]
             return f"Nothing to worry about, and {gain['metric']} improved", f"since {gain['checkpoint']}"
-        if any(entry["metrics"] for entry in self.entries[1:]):
-            return "Nothing to worry about, and no gain beyond noise" if TOTAL in self.readings else "No finding", None
-        return "No finding so far" if self.readings or self.summary["audit"] else "Nothing is evaluated yet", None
+        lead = self.lead
+        if any(entry["metrics"] for entry in lead.entries[1:]):
+            return "Nothing to worry about, and no gain beyond noise" if TOTAL in lead.readings else "No finding", None
+        return "No finding so far" if lead.readings or self.summary["audit"] else "Nothing is evaluated yet", None
 
     @cached_property
     def statuses(self) -> Counter[str]:
@@ -160,12 +182,15 @@ class Overview:
     @cached_property
     def scope(self) -> list[str]:
         """What the report rests on, as short phrases."""
-        if not self.entries:
-            return []
-        first, last = self.entries[0]["name"], self.entries[-1]["name"]
-        phrases = [count(len(self.entries), "checkpoint") + f", {first} to {last}" * (first != last)]
+        phrases = []
+        if self.entries:
+            first, last = self.entries[0]["name"], self.entries[-1]["name"]
+            phrases.append(count(len(self.entries), "checkpoint") + (f", {first} to {last}" if first != last else ""))
         if latest := next((entry for entry in reversed(self.entries) if entry["prompts"]), None):
             phrases.append(f"{count(latest['prompts'], 'prompt')} and {count(latest['rows'], 'rollout')} in the latest")
+        if self.training:
+            windows = self.training.entries
+            phrases.append(f"training steps {windows[0]['first_step']:,} to {windows[-1]['step']:,}")
         return phrases
 
     @cached_property

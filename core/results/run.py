@@ -15,12 +15,14 @@ from posteval.core.errors import InputError, suggest
 from posteval.core.results.declarations import Catalogue, Metric
 from posteval.core.results.index import Entry, RunIndex, Status
 from posteval.core.store import Artifact, Store, Stored
+from posteval.core.store.artifacts import Split
 
 if TYPE_CHECKING:
     import polars as pl
     import pyarrow as pa
 
     from posteval.core.results.statistics import Difference, Estimate, Sample
+    from posteval.core.results.windows import Pooled
 
 C = TypeVar("C", bound=BaseConfig)
 
@@ -52,6 +54,8 @@ class Results(Finished):
 
     checkpoint: Checkpoint
     catalogue: Catalogue
+    first_step: int | None = None
+    """For a window of the training log, whose `checkpoint.step` is its last."""
 
     def __repr__(self) -> str:
         return f"<Results of {self.name}: {self.status}>"
@@ -100,17 +104,50 @@ class Run(Finished, Generic[ConfigT]):
     """The names of the checkpoints that were asked for."""
     summary: dict[str, Any] = field(default_factory=dict)
     """The content of summary.json. It is made from the rest, so it is still empty when a detector runs."""
+    log: list[Results] = field(default_factory=list)
+    """The parts of the training log, as they are stored. `training` has their steps."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What planning saw."""
+    split: Split = "eval"
     _differences: dict[tuple[str, str, str], Difference | None] = field(default_factory=dict, init=False)
 
     @staticmethod
     def at(store: Store, index: RunIndex, config: C, catalogue: Catalogue) -> Run[C]:
         results = {c.name: Results(c, catalogue, **_opened(store, entry)) for c, entry in index.checkpoints}
         baseline, own = results.get(index.baseline or ""), _opened(store, index.own)
-        return Run(config, catalogue, list(results.values()), baseline, set(index.selected), **own)
+        log = [Results(part, catalogue, **_opened(store, entry)) for part, entry in index.log]
+        return Run(
+            config, catalogue, list(results.values()), baseline, set(index.selected), log=log, facts=index.facts, **own
+        )
 
     def __repr__(self) -> str:
         verdict, findings = self.summary.get("verdict", "not judged"), len(self.summary.get("findings", ()))
         return f"<Run {self.config.name!r}: {verdict}; checkpoints: {len(self.checkpoints)}, findings: {findings}>"
+
+    @cached_property
+    def pooled(self) -> Pooled:
+        from posteval.core.results.windows import pool
+
+        return pool(self.log, self.catalogue)
+
+    @cached_property
+    def training(self) -> Run[ConfigT] | None:
+        """The training log as a run of its own, with windows of steps for checkpoints. It shares no number with
+        this one."""
+        if self.split == "train" or not self.log or not (windows := self.pooled.windows):
+            return None
+        names = {window.name for window in windows}
+        return Run(self.config, self.catalogue, windows, windows[0], names, log=self.log, split="train")
+
+    @property
+    def splits(self) -> list[Run[ConfigT]]:
+        """The evaluation, then the training where there is a log."""
+        return [self, self.training] if self.training else [self]
+
+    @property
+    def parts(self) -> list[Results]:
+        """What holds this split's artifacts: the checkpoints, or the log's files. A window has only metrics."""
+        return self.log if self.split == "train" else self.checkpoints
 
     def metric(self, name: str) -> Metric:
         """A metric's declaration: its title, its unit, which way is better and so on."""
@@ -148,7 +185,7 @@ class Run(Finished, Generic[ConfigT]):
 
     def failures(self) -> list[tuple[str | None, str]]:
         """Why work that was asked for could not finish: by checkpoint, or under None for the whole run."""
-        asked = [r for r in self.checkpoints if r.name in self.selected or r is self.baseline]
+        asked = [r for r in self.checkpoints if r.name in self.selected or r is self.baseline] + self.log
         own: list[tuple[str | None, str]] = [(None, message) for message in self.summary["errors"]]
         return [*((results.name, message) for results in asked for message in results.errors), *own]
 
@@ -159,13 +196,13 @@ class Run(Finished, Generic[ConfigT]):
         return _frame(metrics_table(self.summary))
 
     def findings(self) -> pl.DataFrame:
-        """A row per finding: code, severity, title, checkpoint, metric and message."""
+        """A row per finding: code, severity, title, split, checkpoint, metric and message."""
         import pyarrow as pa
 
         from posteval.core.results.tables import FINDINGS
 
         kinds = [(finding, self.catalogue.finding(finding["code"])) for finding in self.summary["findings"]]
-        rows = [{"severity": kind.severity, "title": kind.title} | finding for finding, kind in kinds]
+        rows = [{"severity": kind.severity, "title": kind.title, "split": "eval"} | finding for finding, kind in kinds]
         return _frame(pa.Table.from_pylist(rows, FINDINGS))
 
     def behaviours(self) -> pl.DataFrame:
@@ -176,15 +213,26 @@ class Run(Finished, Generic[ConfigT]):
         found = self.summary.get("behaviours")
         return pl.DataFrame(found, infer_schema_length=None) if found else pl.DataFrame(schema=columns)
 
-    def rollouts(self, checkpoint: str) -> pl.DataFrame:
-        """A row per rollout of that checkpoint, with each reward's raw score, the total and the advantage."""
-        from posteval.core.results.tables import with_scores
+    def rollouts(self, checkpoint: str | int) -> pl.DataFrame:
+        """A row per rollout, with each reward's raw score, the total and the advantage.
 
-        results = self.named(checkpoint)
-        if "rollouts" not in results.tables:
-            raise InputError(" ".join([f"{checkpoint} has no rollouts in the store.", *results.errors[:1]]))
-        rollouts = results.table("rollouts")
-        return _frame(with_scores(rollouts, results.table("scores")) if "scores" in results.tables else rollouts)
+        Give a checkpoint's name for its evaluation rollouts. For those of the training log, give a step as a number,
+        or a window's name.
+        """
+        import polars as pl
+
+        windows = self.training.checkpoints if self.training else []
+        if window := next((window for window in windows if window.name == checkpoint), None):
+            first, last = window.first_step or 0, window.checkpoint.step or 0
+        elif isinstance(checkpoint, int):
+            first = last = checkpoint
+        else:
+            return _rollouts_of(self.named(checkpoint))
+        steps = {step for step in range(first, last + 1) if step not in self.pooled.evaluation_steps}
+        loaded = (part for part in self.log if "rollouts" in part.tables)
+        if not (parts := [part for part in loaded if steps.intersection(part.artifacts["rollouts"].facts["steps"])]):
+            raise InputError(f"The training log has no rollouts of {checkpoint if window else f'step {checkpoint}'}.")
+        return pl.concat(map(_rollouts_of, parts), how="diagonal_relaxed").filter(pl.col("step").is_in(steps))
 
     def compare(self, a: str, b: str) -> dict[str, Any]:
         """Every metric's b − a for two checkpoints, and the prompts that were gained and lost."""
@@ -197,6 +245,15 @@ def _opened(store: Store, entry: Entry) -> dict[str, Any]:
     """The fields of a `Finished`."""
     artifacts = {slot: store.open(Stored(id)) for slot, id in entry.artifacts.items()}
     return {"artifacts": artifacts, "tables": entry.tables, "status": entry.status, "errors": entry.errors}
+
+
+def _rollouts_of(results: Results) -> pl.DataFrame:
+    from posteval.core.results.tables import with_scores
+
+    if "rollouts" not in results.tables:
+        raise InputError(" ".join([f"{results.name} has no rollouts in the store.", *results.errors[:1]]))
+    rollouts = results.table("rollouts")
+    return _frame(with_scores(rollouts, results.table("scores")) if "scores" in results.tables else rollouts)
 
 
 def _frame(table: pa.Table) -> pl.DataFrame:

@@ -7,6 +7,7 @@ from typing import Any
 from posteval.core.results.overview import Overview
 from posteval.core.results.run import Run
 from posteval.core.store import Finding
+from posteval.core.store.artifacts import Split
 
 MOST_LINES = 7
 
@@ -33,6 +34,8 @@ class ReportSection:
     question: str
     place: int = 100
     """Sections stand in this order."""
+    split: Split = "eval"
+    """With "train", its charts and its list of metrics are those of the training log."""
     is_configured: Callable[[Any], object] = lambda config: False
     charts: Callable[[Overview], Iterable[Chart]] = lambda overview: ()
     intro: str | None = None
@@ -51,6 +54,8 @@ class Reporting:
     sections: Sequence[ReportSection] = ()
     summary: Mapping[str, Callable[[Run[Any]], Any]] = field(default_factory=dict)
     """Further fields of summary.json, each as plain JSON."""
+    training_detectors: Sequence[Detector] = ()
+    """These are given `run.training`, whose checkpoints are windows of the training log."""
     notes: Callable[[Run[Any]], Iterable[str]] = lambda run: ()
     """What the reader must know to read the results rightly. These notes stand on the first screen."""
 

@@ -17,12 +17,25 @@ METRICS = pa.schema(
         ("split", pa.string()),
     ]
 )
-FINDINGS = pa.schema((name, pa.string()) for name in ("code", "severity", "title", "checkpoint", "metric", "message"))
+FINDINGS = pa.schema(
+    (name, pa.string()) for name in ("code", "severity", "title", "split", "checkpoint", "metric", "message")
+)
 
 
 def metrics_table(summary: dict[str, Any]) -> pa.Table:
-    """A row per checkpoint and metric."""
-    return pa.Table.from_pylist(list(_metric_rows(summary["checkpoints"], "eval")), METRICS)
+    """A row per metric and checkpoint, or window of the training log. The trainer's own curves have one per step."""
+    rows = list(_metric_rows(summary["checkpoints"], "eval"))
+    if training := summary.get("training"):
+        trainers = {name for name in training["curves"] if name.startswith("trainer/")}
+        rows += (row for row in _metric_rows(training["windows"], "train") if row["metric"] not in trainers)
+        logged = {"train": {name: training["curves"][name] for name in training["curves"] if name in trainers}}
+        rows += (
+            {"checkpoint": f"step {step}", "step": step, "metric": metric, "value": value, "split": split}
+            for split, curves in (logged | {"eval": training["evaluation_curves"]}).items()
+            for metric, curve in curves.items()
+            for step, value in zip(curve["steps"], curve["values"], strict=True)
+        )
+    return pa.Table.from_pylist(rows, METRICS)
 
 
 def _metric_rows(entries: list[dict[str, Any]], split: str) -> Iterator[dict[str, Any]]:

@@ -19,7 +19,7 @@ ENOUGH_ROWS = 8
 
 def constant_rewards(run: Run[RewardsConfig]) -> Iterator[Finding]:
     """One value on every row of the run is most often a parser that never matches."""
-    scored = [results.artifacts["scores"] for results in run.checkpoints if "scores" in results.artifacts]
+    scored = [results.artifacts["scores"] for results in run.parts if "scores" in results.artifacts]
     rows = sum(scores.manifest.rows["scores.parquet"] for scores in scored)
     for reward in run.config.rewards if rows >= ENOUGH_ROWS else ():
         seen = {bound for scores in scored for bound in scores.facts["ranges"].get(reward.name, ())}

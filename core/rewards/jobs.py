@@ -63,7 +63,7 @@ def plan_scores(plan: Plan[RewardsConfig], checkpoint: CheckpointPlan) -> None:
     features = checkpoint.add("features", plan_text(plan, rollouts))
     rewards = [(r.name, checkpoint.add(f"reward/{r.name}", _raw_scores(plan, r, rollouts))) for r in config.rewards]
     if rewards:
-        breakdown = config.shards.breakdown if config.shards else ()
+        breakdown = config.shards_of(checkpoint.split).breakdown
         checkpoint.add("scores", Scores(rollouts, features, tuple(rewards), config.stack, breakdown))
 
 

@@ -23,6 +23,6 @@ REWARDS = ReportSection(
     "Rewards",
     "Is it better, beyond noise?",
     place=10,
-    is_configured=lambda config: config.rewards and config.checkpoints,
+    is_configured=lambda config: config.rewards and config.checkpoints and config.rollouts_wanted == "required",
     charts=_charts,
 )

@@ -7,8 +7,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from posteval.core.errors import InputError, suggest
 from posteval.core.rewards.options import BUILT_IN, GRADERS
 from posteval.core.rewards.stack import Stack
-from posteval.core.rollouts.settings import RolloutsConfig
 from posteval.core.settings import Better, Section, config_folder, locate
+from posteval.core.training.settings import TrainingConfig
 
 Estimator = Literal["trl", "trl_batch", "population", "verl", "openrlhf", "dr_grpo", "rloo", "gdpo", "flow_grpo"]
 
@@ -80,14 +80,16 @@ class WhatIf(Section):
     estimator: Estimator | None = None
 
 
-class RewardsConfig(RolloutsConfig):
+class RewardsConfig(TrainingConfig):
     rewards: tuple[Reward, ...] = ()
     advantage: Advantage = Advantage()
     stacks: dict[str, WhatIf] = Field(default_factory=dict)
 
     @property
     def rollouts_wanted(self) -> Literal["required", "if present", "no"]:
-        return "required" if self.rewards else super().rollouts_wanted
+        if self.shards or not self.rewards:
+            return super().rollouts_wanted
+        return "if present" if self.training else "required"  # the rewards may be there only for the log
 
     @property
     def reward_directions(self) -> dict[str, Better]:

@@ -84,13 +84,16 @@ def _reporting() -> Reporting:
     from posteval.core.rewards import findings, section
 
     detectors = [findings.gains_from_format, findings.constant_rewards]
-    return Reporting(detectors, [section.REWARDS], notes=findings.assumed_directions)
+    return Reporting(
+        detectors, [section.REWARDS], training_detectors=[findings.constant_rewards], notes=findings.assumed_directions
+    )
 
 
 STEP = Step(
     "rewards",
     RewardsConfig,
     plan_each=[plan_scores, plan_answer_rules],
+    plan_log=[plan_scores],
     metrics=METRICS,
     findings=FINDINGS,
     watched=_watched,

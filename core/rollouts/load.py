@@ -6,7 +6,7 @@ and how a prompt's rollouts are numbered across ranks.
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import combinations
 from pathlib import PurePosixPath
@@ -42,7 +42,13 @@ _RANK = re.compile(r"(?:rank|gpu)[-_]?([0-9]+)", re.IGNORECASE)
 
 
 def load_rollouts(
-    shards: Sequence[Source], settings: Shards, join: Source | None, saved: Sequence[Artifact], workers: int, out: Draft
+    shards: Sequence[Source],
+    settings: Shards,
+    join: Source | None,
+    saved: Sequence[Artifact],
+    workers: int,
+    out: Draft,
+    prepare: Callable[[Part], Part] = lambda part: part,
 ) -> None:
     """`saved` holds each shard as `save_shard` left it, where other machines have done that already."""
     read = [_saved_shard(artifact) for artifact in saved] or read_shards(
@@ -54,7 +60,7 @@ def load_rollouts(
     kept = {shard: result for shard, result in zip(shards, read, strict=True) if shard.name not in replaced}
     readings = {shard.name: reading for shard, (reading, _) in kept.items()}
     _require_alike(list(kept), readings)
-    _write([part for _, parts in kept.values() for part in parts], settings.drop_parse_failed, out)
+    _write([prepare(part) for _, parts in kept.values() for part in parts], settings.drop_parse_failed, out)
     shutil.rmtree(out.path("parts"), ignore_errors=True)
     _describe(readings, out)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from posteval.core.arrays import Column, Floats
+
+Split = Literal["eval", "train"]
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -29,6 +31,8 @@ class Finding(BaseModel):
     message: str
     metric: str | None = None
     """The metric that is its evidence, if one is."""
+    split: Split = "eval"
+    """Where it is about the training log, `checkpoint` names a window of steps, or a file of the log."""
 
 
 class Manifest(BaseModel):

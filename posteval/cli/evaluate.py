@@ -81,10 +81,16 @@ def status(config: ConfigPath) -> None:
         terminal.table(("checkpoint", "status", "left to do"), rows)
     counts = Counter(progress.status for progress in progresses.values())
     terminal.say(", ".join(f"{count:,} {status}" for status, count in counts.items()) or "No checkpoints.")
+    parts = {part.name: progress_of(plan, part) for part in plan.log}
+    if parts:
+        counts = Counter(progress.status for progress in parts.values())
+        terminal.say(
+            f"Files of the training log: {', '.join(f'{count:,} {status}' for status, count in counts.items())}"
+        )
     own = progress_of(plan, plan)
     if own.unfinished:
         terminal.say(f"Left to do for the whole run: {_listed(own.unfinished)}")
-    errors = [(name, error) for name, progress in progresses.items() for error in progress.errors]
+    errors = [(name, error) for name, progress in (progresses | parts).items() for error in progress.errors]
     terminal.show_errors([*errors, *((None, error) for error in own.errors)])
 
 

@@ -51,13 +51,11 @@ def status_text(status: str) -> Text:
 
 def show_summary(run: Run) -> None:
     summary = run.summary
-    _show_checkpoints(
-        run, [entry for entry in summary["checkpoints"] if entry["status"] != "pending" or entry["metrics"]]
-    )
-    for change in (change for change in summary["changes"] if change["better"]):
-        against = "all before it" if change["pooled"] else f"{change['since']}, at {change['at']}"
-        amount = interval(change["difference"], signed=True)
-        say(f"+ {change['metric']} improved from {change['began']} on: {amount} against {against}.", "green")
+    _show_series(run, "checkpoint", [e for e in summary["checkpoints"] if e["status"] != "pending" or e["metrics"]])
+    _show_gains(summary["changes"], "")
+    if training := summary["training"]:
+        _show_series(run, "training", [window | {"status": "complete"} for window in training["windows"]])
+        _show_gains(training["changes"], "In training: ")
     for note in summary["notes"]:
         if note.get("important"):
             say(f"Note: {note['message']}")
@@ -66,6 +64,13 @@ def show_summary(run: Run) -> None:
         say(keep["message"])
     out.print(Text.assemble("Verdict: ", (summary["verdict"], f"bold {COLOURS[summary['verdict']]}")))
     say(f"Report: {summary['report']}")
+
+
+def _show_gains(changes: list[dict[str, Any]], where: str) -> None:
+    for change in (change for change in changes if change["better"]):
+        against = "all before it" if change["pooled"] else f"{change['since']}, at {change['at']}"
+        amount = interval(change["difference"], signed=True)
+        say(f"+ {where}{change['metric']} improved from {change['began']} on: {amount} against {against}.", "green")
 
 
 def show_findings(run: Run) -> None:
@@ -108,7 +113,7 @@ def show_comparison(comparison: dict[str, Any]) -> None:
             say(f"! {check['message']}", "red")
 
 
-def _show_checkpoints(run: Run, entries: list[dict[str, Any]]) -> None:
+def _show_series(run: Run, what: str, entries: list[dict[str, Any]]) -> None:
     if not entries:
         return
     present = {metric for entry in entries for metric in entry["metrics"]}
@@ -128,11 +133,16 @@ def _show_checkpoints(run: Run, entries: list[dict[str, Any]]) -> None:
         return [name, interval(found) if found else "–", _delta(found and found["delta"]), *rest]
 
     table(
-        ("checkpoint", f"{main} [95%]", "against the baseline", *(m.replace("/", "/\n") for m in others)),
+        (
+            what,
+            f"{main} [95%]",
+            "against the baseline" if what == "checkpoint" else "against the start",
+            *(m.replace("/", "/\n") for m in others),
+        ),
         map(row, shown),
     )
     if len(shown) < len(entries):
-        say(f"{len(shown)} of {len(entries):,} checkpoints are shown.", "dim")
+        say(f"{len(shown)} of {len(entries):,} rows are shown.", "dim")
 
 
 def _delta(delta: dict[str, Any] | None) -> Text:

@@ -46,14 +46,14 @@ def page(run: Run[Config]) -> str:
         sections=shown,
         section_titles=titles | ({"checks": "Checks"} if run.summary["checks"] else {}),
         views=views,
-        data=chart_data(overview) | {"views": views},
+        data=chart_data(overview) | {"views": views, "training": overview.training and chart_data(overview.training)},
         scripts=scripts,
         allowed_scripts=allowed,
     )
 
 
-def _anchor(metric: str) -> str:
-    return f"metric-{quote(metric, safe='/@')}"
+def _anchor(metric: str, split: str = "eval") -> str:
+    return f"metric-{'train:' if split == 'train' else ''}{quote(metric, safe='/@')}"
 
 
 def _prose(message: str) -> Markup:

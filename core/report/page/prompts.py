@@ -60,7 +60,11 @@ def _questions(overview: Overview, scored: list[str]) -> Iterator[Question]:
     falls = {c["metric"]: (c["since"], c["at"]) for c in summary["changes"] if not c["better"]}
     asked: dict[str, Question] = {}
     for finding in (finding for group in overview.groups for finding in group.findings):
-        if finding["code"] in ("regression", "reward_gamed", "check_failed") and finding["metric"] in rewards:
+        if (
+            finding["code"] in ("regression", "reward_gamed", "check_failed")
+            and finding["metric"] in rewards
+            and finding["split"] == "eval"
+        ):
             before, after = falls.get(finding["metric"], (start, finding["checkpoint"]))
             if overview.places.get(finding["checkpoint"], -1) > overview.places.get(after, -1):
                 # That fall was over before this finding began, so its prompts are no evidence.

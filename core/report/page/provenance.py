@@ -78,6 +78,6 @@ def distinct_notes(notes: list[Json]) -> list[Json]:
 
 def _artifacts(run: Run) -> Iterator[tuple[str | None, str, Artifact]]:
     """With the checkpoint's name (None for the run's own) and the slot."""
-    for results in run.checkpoints:
+    for results in (*run.checkpoints, *run.log):
         yield from ((results.name, slot, artifact) for slot, artifact in results.artifacts.items())
     yield from ((None, slot, artifact) for slot, artifact in run.artifacts.items())

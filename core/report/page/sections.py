@@ -15,6 +15,8 @@ class ShownSection:
     charts: list[Chart]
     metrics: list[str]
     data: Any
+    overview: Overview
+    """Of the split that it shows."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.declared, name)
@@ -28,9 +30,15 @@ def sections(overview: Overview) -> Iterator[ShownSection]:
     for metric in sorted(overview.readings, key=lambda metric: not metric.startswith("reward/")):
         held.get(run.metric(metric).section, held["rewards"]).append(metric)
     for section in declared:
-        if held[section.id] or section.is_configured(run.config):
-            charts = [chart for chart in section.charts(overview) if _is_worth_a_chart(chart, overview)]
-            yield ShownSection(section, charts, _in_families(held[section.id], overview), section.data(run))
+        shown, metrics = overview, held[section.id]
+        if section.split == "train" and overview.training:
+            shown, metrics = (
+                overview.training,
+                sorted(overview.training.readings, key=lambda m: not m.startswith("reward/")),
+            )
+        if metrics or section.is_configured(run.config):
+            charts = [chart for chart in section.charts(shown) if _is_worth_a_chart(chart, shown)]
+            yield ShownSection(section, charts, _in_families(metrics, shown), section.data(run), shown)
 
 
 def _in_families(metrics: list[str], overview: Overview) -> list[str]:

@@ -10,11 +10,13 @@ BOUNDS = ("value", "low", "high")
 
 def chart_data(overview: Overview) -> Json:
     entries, keep = overview.entries, overview.summary["recommended"] or {}
-    steps = [entry["step"] for entry in entries]
+    # A window of the training log stands at its middle.
+    steps = [(e["first_step"] + e["step"]) / 2 if "first_step" in e else e["step"] for e in entries]
     by_step = None not in steps and all(before < after for before, after in pairwise(steps))
     return {
         "names": [entry["name"] for entry in entries],
         "steps": steps if by_step else None,
+        "span": [entries[0]["first_step"], entries[-1]["step"]] if overview.split == "train" else None,
         "broken": {place: e["status"] for place, e in enumerate(entries) if e["status"] in ("failed", "incomplete")},
         "baseline": overview.places.get(overview.summary["baseline"]),
         "keep": overview.places.get(keep.get("name", "")),
@@ -32,6 +34,8 @@ def _series(overview: Overview, metric: str) -> Json:
         columns |= {f"delta_{bound}": _rounded(delta.get(bound) for delta in deltas) for bound in BOUNDS}
     columns["n"] = [numbers["n"] for numbers in readings.values()]
     known = {name: column for name, column in columns.items() if column.count(None) < len(column)}
+    if overview.split == "train" and (curve := overview.summary["training"]["curves"].get(metric)):
+        known |= {"each_step": curve["steps"], "each_value": _rounded(curve["values"])}
     declared = overview.run.metric(metric)
     return known | {"at": list(readings), "window": window, "unit": declared.unit, "units": declared.counts}
 

@@ -9,6 +9,9 @@
   const FEWEST_UNITS = 5;
   const BOUNDS = ["value", "low", "high"];
 
+  // The checkpoints, or the windows of the training log. It is set for each chart before that is drawn.
+  let shown = DATA;
+
   const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   // Plotly reads a few tags in any label, links among them.
   const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -18,7 +21,7 @@
     const [, head, middle, tail] = (text.length > most && cut.exec(text)) || [];
     return plain(head ? [head, ...(middle.match(/\b\d{1,6}\b/) ?? []), tail].join("…") : text);
   }
-  const xOf = (place) => (DATA.steps ? DATA.steps[place] : place);
+  const xOf = (place) => (shown.steps ? shown.steps[place] : place);
   const known = (value) => value !== null && value !== undefined;
 
   function interval(series, prefix, i) {
@@ -28,7 +31,7 @@
   }
 
   function tooltip(series, label, i) {
-    const lines = [`<b>${plain(DATA.names[series.at[i]])}</b>`, (label ? `${label}: ` : "") + interval(series, "", i)];
+    const lines = [`<b>${plain(shown.names[series.at[i]])}</b>`, (label ? `${label}: ` : "") + interval(series, "", i)];
     if (known(series.delta_value?.[i])) lines.push(`${interval(series, "delta_", i)} from the baseline`);
     if (known(series.n?.[i])) lines.push(`${series.units}: ${series.n[i].toLocaleString("en-US")}`);
     return lines.join("<br>");
@@ -45,13 +48,13 @@
   }
 
   function column(spec, metric, bound) {
-    const series = DATA.series[metric];
+    const series = shown.series[metric];
     const values = series[(spec.change ? "delta_" : "") + bound];
-    return series.at.map((place, i) => (spec.change && place === DATA.baseline ? 0 : (values?.[i] ?? null)));
+    return series.at.map((place, i) => (spec.change && place === shown.baseline ? 0 : (values?.[i] ?? null)));
   }
 
   function traces(spec, metric, index) {
-    const series = DATA.series[metric];
+    const series = shown.series[metric];
     const color = COLOURS[index % COLOURS.length];
     const name = spec.metrics.length > 1 ? short(spec.labels[index], 32) : "";
     const [y, low, high] = BOUNDS.map((bound) => column(spec, metric, bound));
@@ -76,14 +79,19 @@
       const outline = { x: [...bounded, ...back].map((i) => x[i]), y: [...bounded.map((i) => high[i]), ...back.map((i) => low[i])] };
       drawn.unshift({ ...shared, ...outline, mode: "none", fill: "toself", fillcolor: color + (name ? "1a" : "29"), hoverinfo: "skip" });
     }
+    if (series.each_step && !spec.spark && spec.metrics.length <= MOST_BANDS) {
+      const hovertext = series.each_step.map((step, i) => `step ${step}: ${number(series.each_value[i])}`);
+      const dots = { color, size: series.each_step.length > 500 ? 2 : 4, opacity: 0.3 };
+      drawn.unshift({ ...shared, x: series.each_step, y: series.each_value, hovertext, mode: "markers", marker: dots });
+    }
     return drawn;
   }
 
   /** Ticks that name checkpoints, for an axis that counts them. */
   function namedTicks(places, most, positionOf) {
     const every = Math.ceil(places.length / most);
-    const shown = places.filter((_, i) => i % every === 0);
-    return { tickvals: shown.map(positionOf), ticktext: shown.map((place) => short(DATA.names[place], 16)) };
+    const named = places.filter((_, i) => i % every === 0);
+    return { tickvals: named.map(positionOf), ticktext: named.map((place) => short(shown.names[place], 16)) };
   }
 
   function layout(spec) {
@@ -93,7 +101,7 @@
       paper_bgcolor: "transparent",
       plot_bgcolor: "transparent",
       margin: spec.spark ? { l: 0, r: 0, t: 2, b: 2 } : { l: 56, r: 12, t: 18, b: 40 },
-      xaxis: { ...axis, showgrid: false, zeroline: false, showline: true, fixedrange: DATA.names.length <= MOST_MARKED },
+      xaxis: { ...axis, showgrid: false, zeroline: false, showline: true, fixedrange: shown.names.length <= MOST_MARKED },
       yaxis: { ...axis, zerolinecolor: theme("muted"), fixedrange: true },
       hovermode: "closest",
       hoverdistance: 60,
@@ -110,10 +118,10 @@
     });
     const label = (place, text, color) => ({
       x: xOf(place), y: 1, yref: "paper", yanchor: "bottom", showarrow: false, text, font: { color, size: 10 },
-      hovertext: `${plain(DATA.names[place])}: ${DATA.broken[place] ?? "the one to keep"}`,
+      hovertext: `${plain(shown.names[place])}: ${shown.broken[place] ?? "the one to keep"}`,
     });
-    const marked = Object.keys(DATA.broken).slice(-MOST_MARKED).map((place) => [Number(place), "✕", theme("bad")]);
-    if (known(DATA.keep) && !(DATA.keep in DATA.broken)) marked.push([DATA.keep, "keep", theme("muted")]);
+    const marked = Object.keys(shown.broken).slice(-MOST_MARKED).map((place) => [Number(place), "✕", theme("bad")]);
+    if (known(shown.keep) && !(shown.keep in shown.broken)) marked.push([shown.keep, "keep", theme("muted")]);
     return {
       shapes: marked.map(([place, , color]) => rule(place, color)),
       annotations: spec.spark ? [] : marked.map((mark) => label(...mark)),
@@ -125,7 +133,8 @@
     const held = spec.metrics.flatMap((metric) => {
       const [value, ...bounds] = BOUNDS.map((bound) => column(spec, metric, bound));
       if (spec.metrics.length > MOST_BANDS) return value;
-      return [value, ...bounds.map((ends) => ends.filter((_, i) => DATA.series[metric].n?.[i] >= FEWEST_UNITS))].flat();
+      const steps = spec.spark ? [] : (shown.series[metric].each_value ?? []);
+      return [value, steps, ...bounds.map((ends) => ends.filter((_, i) => shown.series[metric].n?.[i] >= FEWEST_UNITS))].flat();
     });
     const [low, high] = [Math.min, Math.max].map((pick) => held.filter(known).reduce((a, b) => pick(a, b), pick()));
     if (low < high) return [low - 0.07 * (high - low), high + 0.07 * (high - low)];
@@ -135,12 +144,12 @@
   function lines(spec) {
     const data = spec.metrics.flatMap((metric, index) => traces(spec, metric, index));
     const frame = { ...layout(spec), ...marks(spec) };
-    const unit = DATA.series[spec.metrics[0]].unit;
-    const places = DATA.names.map((_, place) => place);
-    const [first, last] = [xOf(0), xOf(places.at(-1))];
+    const unit = shown.series[spec.metrics[0]].unit;
+    const places = shown.names.map((_, place) => place);
+    const [first, last] = shown.span ?? [xOf(0), xOf(places.at(-1))];
     const room = (last - first) * 0.04 || 1;
-    Object.assign(frame.xaxis, DATA.steps ? {} : namedTicks(places, 6, xOf));
-    Object.assign(frame.xaxis, { range: [first - room, last + room], title: { text: DATA.steps ? "step" : "checkpoint", standoff: 6 } });
+    Object.assign(frame.xaxis, shown.steps ? {} : namedTicks(places, 6, xOf));
+    Object.assign(frame.xaxis, { range: [first - room, last + room], title: { text: shown.steps ? "step" : "checkpoint", standoff: 6 } });
     frame.yaxis.title = { text: spec.change ? `change, ${unit}` : unit, standoff: 8 };
     frame.yaxis.range = yRange(spec);
     return [data, frame];
@@ -148,17 +157,17 @@
 
   /** A row per tensor in the graph's order, and a column per checkpoint. */
   function map(spec, node) {
-    const metrics = Object.keys(DATA.series).filter((metric) => metric.startsWith(spec.map));
+    const metrics = Object.keys(shown.series).filter((metric) => metric.startsWith(spec.map));
     const tensors = metrics.map((metric) => metric.slice(spec.map.length));
-    const places = [...new Set(metrics.flatMap((metric) => DATA.series[metric].at))].sort((a, b) => a - b);
+    const places = [...new Set(metrics.flatMap((metric) => shown.series[metric].at))].sort((a, b) => a - b);
     const z = metrics.map((metric) => {
-      const { at, value } = DATA.series[metric];
+      const { at, value } = shown.series[metric];
       const byPlace = new Map(at.map((place, i) => [place, spec.invert ? 1 - value[i] : value[i]]));
       return places.map((place) => byPlace.get(place) ?? null);
     });
     const measure = spec.invert ? "1 − CKA" : "relative change";
     const hovertext = z.map((row, r) =>
-      row.map((value, c) => `<b>${plain(DATA.names[places[c]])}</b><br>${plain(tensors[r])}<br>${measure}: ${number(value)}`),
+      row.map((value, c) => `<b>${plain(shown.names[places[c]])}</b><br>${plain(tensors[r])}<br>${measure}: ${number(value)}`),
     );
     // One tensor often moves a hundred times as far as the rest, so the colours follow the logarithm.
     const moved = z.flat().filter((value) => value > 0);
@@ -171,8 +180,8 @@
     const frame = layout(spec);
     const gap = (count) => (count > MOST_MARKED ? 0 : 2);
     const ticks = namedTicks(places, 8, (place) => places.indexOf(place));
-    if (DATA.steps) ticks.ticktext = ticks.tickvals.map((column) => String(DATA.steps[places[column]]));
-    Object.assign(frame.xaxis, ticks, { showline: false, title: { text: DATA.steps ? "step" : "checkpoint", standoff: 6 } });
+    if (shown.steps) ticks.ticktext = ticks.tickvals.map((column) => String(shown.steps[places[column]]));
+    Object.assign(frame.xaxis, ticks, { showline: false, title: { text: shown.steps ? "step" : "checkpoint", standoff: 6 } });
     const rows = tensors.map((_, row) => row).filter((row) => row % Math.ceil(tensors.length / 48) === 0);
     const longest = node.clientWidth < 500 ? 18 : 30;
     Object.assign(frame.yaxis, { tickvals: rows, ticktext: rows.map((row) => short(tensors[row], longest)) });
@@ -192,6 +201,7 @@
       for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
         watcher.unobserve(target);
         const spec = JSON.parse(target.dataset.plot);
+        shown = spec.split === "train" ? DATA.training : DATA;
         const [data, frame] = spec.map ? map(spec, target) : lines(spec);
         Plotly.newPlot(target, data, frame, { displayModeBar: false, responsive: true });
       }

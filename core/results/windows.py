@@ -1,0 +1,157 @@
+"""The training log as a series: its steps, pooled into windows that have enough prompts for an interval."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from posteval.core.arrays import flat
+from posteval.core.checkpoints import Checkpoint
+from posteval.core.results.declarations import Catalogue
+from posteval.core.results.run import Results
+from posteval.core.results.statistics import Sample
+
+_TEXT = pa.large_string()
+GROUPS = pa.schema([("sample_id", _TEXT), ("step", pa.int64()), ("prompt", _TEXT)])
+"""A row per group of a part of the log. `prompt` is equal where two steps drew the same prompt."""
+CURVES = pa.schema([("split", _TEXT), ("metric", _TEXT), ("step", pa.int64()), ("value", pa.float64())])
+"""The scalars that the trainer logged."""
+
+FEWEST_PROMPTS = 10
+"""The fewest that give a usable interval."""
+AMPLE_PROMPTS = 40
+"""From about here the intervals hold their 95%, so a long run gets more windows rather than larger ones."""
+ENOUGH_WINDOWS, MOST_WINDOWS = 12, 50
+
+
+@dataclass(frozen=True)
+class Pooled:
+    windows: list[Results]
+    curves: pl.DataFrame
+    """Each reward's mean at each step of the log, and the trainer's scalars, with the columns of CURVES."""
+    evaluation_steps: list[int]
+    """Steps that were left out, because they hold evaluation rollouts."""
+
+
+def pool(parts: Sequence[Results], catalogue: Catalogue) -> Pooled:
+    logs = [part for part in parts if "groups" in part.tables]
+    groups = _groups(logs)
+    repeated = _repeated_evaluations(groups, logs)
+    groups = groups.join(repeated, on=("part", "step"), how="anti")
+    measures = _measures(logs).join(groups, on=("part", "sample_id"), maintain_order="left")
+    scalars = pl.DataFrame(
+        pa.concat_tables([CURVES.empty_table(), *(p.table("curves") for p in parts if "curves" in p.tables)])
+    )
+    trained = scalars.filter(split="train")
+
+    sizes = dict(groups.group_by("step").len().iter_rows())
+    # Beyond the ends of the log, each step that the trainer logged counts as one.
+    first, last = min(sizes, default=0), max(sizes, default=-1)
+    sizes = {step: int(not first <= step <= last) for step in trained["step"].unique()} | sizes
+    spans = window_spans(sizes)
+    windows = [_window(span, catalogue) for span in spans]
+    of_steps = trained.select("metric", "step", "value", prompt=pl.col("step").cast(pl.String), weight=None)
+    _fill(windows, pl.concat([measures.select(of_steps.columns), of_steps], how="vertical_relaxed"))
+
+    rewards = [name for name in measures["metric"].unique(maintain_order=True) if _is_a_reward(catalogue, name)]
+    means = measures.filter(pl.col("metric").is_in(rewards)).group_by("metric", "step", maintain_order=True)
+    by_step = means.agg(pl.col("value").mean()).select(pl.lit("train").alias("split"), "metric", "step", "value")
+    curves = pl.concat([by_step.sort("step", maintain_order=True), scalars])
+    return Pooled(windows, curves, sorted(set(repeated["step"])))
+
+
+def window_spans(sizes: Mapping[int, int]) -> list[tuple[int, int]]:
+    """The first and last step of each window, given each step's number of prompts.
+
+    Windows are filled from the start, so a growing run keeps its earlier ones until their size doubles. What is left
+    over at the end joins the last window, unless it is enough for an interval.
+    """
+    size = FEWEST_PROMPTS
+    while True:
+        spans, start, held = [], None, 0
+        for step in sorted(sizes):
+            start, held = step if start is None else start, held + sizes[step]
+            if held >= size:
+                spans.append((start, step))
+                start, held = None, 0
+        if start is not None:
+            spans.append((spans.pop()[0] if spans and held < FEWEST_PROMPTS else start, max(sizes)))
+        if len(spans) <= (ENOUGH_WINDOWS if size < AMPLE_PROMPTS else MOST_WINDOWS):
+            return spans
+        size *= 2
+
+
+def _window(span: tuple[int, int], catalogue: Catalogue) -> Results:
+    first, last = span
+    name = f"step {first}" if first == last else f"steps {first}–{last}"
+    window = Results(Checkpoint(name, last, "", is_file=False), catalogue, first_step=first)
+    window.samples = {}
+    return window
+
+
+def _groups(logs: Sequence[Results]) -> pl.DataFrame:
+    tables = [GROUPS.empty_table(), *(part.table("groups") for part in logs)]
+    numbers = np.repeat(np.arange(-1, len(logs)), [len(table) for table in tables])
+    return pl.DataFrame(pa.concat_tables(tables)).with_columns(part=pl.Series(numbers))
+
+
+def _measures(logs: Sequence[Results]) -> pl.DataFrame:
+    """A row per part, metric and group."""
+    found = [(n, name, sample) for n, part in enumerate(logs) for name, sample in part.samples.items()]
+    counts = [len(sample) for *_, sample in found]
+    weights = (np.full(len(s), np.nan) if s.weights is None else s.weights for *_, s in found)
+    return pl.DataFrame(
+        {
+            "part": np.repeat(np.array([n for n, *_ in found], np.int64), counts),
+            "metric": pl.Series([name for _, name, _ in found], dtype=pl.String).gather(
+                np.repeat(np.arange(len(found)), counts)
+            ),
+            "sample_id": pa.chunked_array([sample.units for *_, sample in found], _TEXT).combine_chunks(),
+            "value": np.concatenate([[], *(sample.values for *_, sample in found)]),
+            "weight": pl.Series(np.concatenate([[], *weights]), nan_to_null=True),
+        }
+    )
+
+
+def _fill(windows: list[Results], measures: pl.DataFrame) -> None:
+    """The prompt stays the unit: one that a window holds several times is averaged first."""
+    ends = pl.Series([window.checkpoint.step for window in windows], dtype=pl.Int64)
+    weight = pl.col("weight").fill_null(1.0)
+    by_prompt = (
+        measures.with_columns(window=ends.search_sorted(measures["step"]))
+        .group_by("window", "metric", "prompt", maintain_order=True)
+        .agg((pl.col("value") * weight).sum() / weight.sum(), pl.col("weight").mean())
+    )
+    for (window, metric), rows in by_prompt.partition_by("window", "metric", as_dict=True).items():
+        weights = None if rows["weight"].has_nulls() else rows["weight"].to_numpy()
+        units = flat(rows["prompt"].to_arrow()).cast(_TEXT)
+        windows[window].samples[metric] = Sample(units, rows["value"].to_numpy(), weights)
+
+
+def _repeated_evaluations(groups: pl.DataFrame, logs: Sequence[Results]) -> pl.DataFrame:
+    """The `part` and `step` of rows that TRL logged after an evaluation, as far as the rows alone can show it.
+
+    Those are the same prompts each time, at regular steps, in a log whose other steps draw new prompts. A few prompts
+    may come again by chance, or in the next epoch; then the steps between them come again too.
+    """
+    trls = [n for n, part in enumerate(logs) if part.artifacts["rollouts"].facts["format"] == "trl"]
+    drawn = groups.filter(pl.col("part").is_in(trls)).group_by("part", "step").agg(pl.col("prompt").sort().str.join())
+    times = Counter(drawn["prompt"])
+    again = [prompts for prompts, count in times.items() if count > 1]
+    same = drawn.filter(pl.col("prompt").is_in(again)).sort("step")
+    steps = same["step"].to_numpy()
+    # The last evaluation may come early, at the end of the training.
+    gaps = np.diff(steps)
+    is_regular = len(again) == 1 and gaps[0] > 1 and steps[0] % gaps[0] == 0 and (gaps[:-1] == gaps[0]).all()
+    return (
+        same.select("part", "step")
+        if is_regular and 2 * len(same) <= len(drawn)
+        else same.select("part", "step").clear()
+    )
+
+
+def _is_a_reward(catalogue: Catalogue, name: str) -> bool:
+    return name.startswith("reward/") and not catalogue.metric(name).breakdown

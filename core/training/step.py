@@ -1,0 +1,65 @@
+"""The training log: what happened while it trained, and when?"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from posteval.core.results.declarations import GROUPS, ROLLOUTS, FindingKind, Metric, absolute, relative, share
+from posteval.core.step_definition import Step
+from posteval.core.training.jobs import plan_curves, plan_log
+from posteval.core.training.settings import TrainingConfig
+from posteval.core.training.trainer_state import ENTROPY, KL, REWARD
+
+if TYPE_CHECKING:
+    from posteval.core.results.sections import Reporting
+
+# The trainer logs one number a step, so an interval is over the steps of a window.
+_curve = partial(Metric, counts="steps")
+_share = partial(share, counts="steps")
+
+METRICS = (
+    _curve(REWARD, "Total reward, as the trainer logged it", "weighted sum", "higher", relative(0.02), headline=5),
+    _curve("trainer/rewards/{name}", "{name}, as the trainer logged it", "mean raw score", "neither", relative(0.02)),
+    _curve("trainer/reward_std", "Spread of the reward", "standard deviation", "neither", relative(0.1)),
+    _curve(KL, "KL from the reference", "nats per token", "neither", absolute(0.01), headline=46),
+    _curve(ENTROPY, "Entropy", "nats per token", "neither", relative(0.1), headline=45),
+    _curve("trainer/length", "Completion length", "tokens", "neither", relative(0.1), headline=55),
+    _share("trainer/truncated_fraction", "Completions cut off at the limit", ROLLOUTS, "lower"),
+    _share("trainer/clip_ratio", "Clipped tokens", "share of tokens", "neither"),
+    _share("trainer/dead_fraction", "Dead groups", GROUPS, "lower"),
+    _curve("trainer/grad_norm", "Gradient norm", "norm", "neither", relative(0.25)),
+    _curve("trainer/loss", "Loss", "the trainer's objective", "neither", relative(0.25)),
+    _curve("trainer/learning_rate", "Learning rate", "rate", "neither", relative(0.25)),
+)
+
+FINDINGS = (
+    FindingKind("entropy_collapse", "Entropy collapsed, and a score got worse", rank=55, has_onset=True),
+    FindingKind("kl_jump", "KL jumped, and a score got worse", rank=56, has_onset=True),
+    FindingKind("not_finite", "The trainer logged NaN or infinity", rank=190, section="training"),
+    FindingKind("several_steps", "One checkpoint holds several steps", rank=245),
+)
+
+
+def _watched(config: TrainingConfig) -> list[str]:
+    """The trainer's total, unless the log's own rewards say the same with intervals over prompts."""
+    settings = config.training
+    return [REWARD] if settings and not (settings.files and config.reward_directions) else []
+
+
+def _reporting() -> Reporting:
+    from posteval.core.results.sections import Reporting
+    from posteval.core.training import findings, section
+
+    return Reporting([findings.harmful_events, findings.several_steps], [section.TRAINING], notes=findings.notes)
+
+
+STEP = Step(
+    "training",
+    TrainingConfig,
+    plan_first=[plan_curves, plan_log],
+    metrics=METRICS,
+    findings=FINDINGS,
+    watched=_watched,
+    reporting=_reporting,
+)

@@ -1,0 +1,78 @@
+"""The training log and the trainer's curves, as artifacts."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from posteval.core.errors import InputError
+from posteval.core.results.windows import CURVES, GROUPS
+from posteval.core.rollouts.load import load_rollouts
+from posteval.core.rollouts.parts import Part
+from posteval.core.rollouts.settings import Shards
+from posteval.core.rollouts.table import TEXT
+from posteval.core.store import Draft, Source
+from posteval.core.training.trainer_state import TrainerState
+
+
+def load_log(
+    files: Sequence[Source], settings: Shards, join: Source | None, step_in_name: int | None, workers: int, out: Draft
+) -> None:
+    groups: list[pl.DataFrame] = []
+    urls = {file.name: file.url for file in files}
+    load_rollouts(files, settings, join, (), workers, out, partial(_apart_by_step, step_in_name, urls, groups))
+    distinct = pl.concat(groups).unique("sample_id", keep="first", maintain_order=True)
+    out.write_table("groups.parquet", distinct.to_arrow().cast(GROUPS))
+
+
+def _apart_by_step(step_in_name: int | None, urls: dict[str, str], groups: list[pl.DataFrame], part: Part) -> Part:
+    """A prompt that is drawn at two steps makes two groups, so the step goes into the sample id."""
+    table = part.read()
+    steps = table["step"].cast(pa.int64())
+    if steps.null_count and step_in_name is None:
+        row = table.filter(steps.is_null()).slice(0, 1).to_pylist()[0]
+        raise InputError(
+            f"{urls[row['shard']]}, row {row['line']} has no step, and neither has the file's name. Name the field "
+            'that holds it under [training], as in `fields = { step = "iteration" }`, or give each step a file such '
+            "as step_20.jsonl."
+        )
+    steps = steps.fill_null(step_in_name) if steps.null_count else steps
+    ids = pc.binary_join_element_wise(steps.cast(TEXT), table["sample_id"], pa.scalar("/", TEXT))
+    # Some logs number their prompts anew in each step, so the same id means the same prompt only with the same text.
+    rows = pl.DataFrame({"sample_id": ids, "step": steps, "id": table["sample_id"], "text": table["prompt"].cast(TEXT)})
+    firsts = rows.unique("sample_id", keep="first", maintain_order=True)
+    digests = [_digest(id, text) for id, text in firsts.select("id", "text").iter_rows()]
+    groups.append(firsts.select("sample_id", "step", prompt=pl.Series(digests, dtype=pl.String)))
+    for name, column in (("sample_id", ids), ("step", steps)):
+        table = table.set_column(table.column_names.index(name), name, column)
+    if not isinstance(part.content, Path):
+        return Part.of(table)
+    with pa.ipc.new_stream(part.content, table.schema) as writer:
+        writer.write_table(table)
+    return Part.of(table, part.content)
+
+
+def _digest(id: str, text: str | None) -> str:
+    return hashlib.sha256(f"{id}\0{text or ''}".encode()).hexdigest()[:16]
+
+
+def write_curves(state: TrainerState, out: Draft) -> None:
+    rows = [
+        {"split": split, "metric": metric, "step": step, "value": value}
+        for split, curves in (("train", state.training), ("eval", state.evaluation))
+        for metric, values in curves.items()
+        for step, value in sorted(values.items())
+    ]
+    out.write_table("curves.parquet", pa.Table.from_pylist(rows, CURVES))
+    out.facts["evaluations"] = asdict(state.evaluations)
+    if not state.training:
+        out.notes.append("trainer_state.json holds none of the curves that posteval knows.")
+    for metric, steps in state.not_finite.items():
+        # A reward function that returns None for a whole batch has no mean, and that is no fault.
+        say = out.notes.append if metric.startswith("trainer/rewards/") else partial(out.find, "not_finite")
+        say(f"{metric} is NaN or infinite at {len(steps):,} of the logged steps, first at step {steps[0]}.")
