@@ -21,7 +21,7 @@ import numpy as np
 
 from benchmarks.harness import DATA, report
 from posteval.core.errors import InputError
-from posteval.core.models.files import path_or_hub
+from posteval.core.models.hub import path_or_hub
 from posteval.core.models.language import LanguageModel, open_language_model
 from posteval.core.models.model import model_at
 from posteval.core.models.settings import Running

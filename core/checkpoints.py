@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from posteval.core.errors import InputError
 from posteval.core.settings import Location, Section
 from posteval.core.store.files import filesystem
 from posteval.core.store.sources import find, natural_order
 
+BASE = "base"
 LABELLED_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter|iteration)[-_=]?([0-9]+)", re.IGNORECASE)
 _COMPRESSION = re.compile(r"\.(gz|zst|zstd|bz2)$", re.IGNORECASE)
 # What trainers call the model that they started from, which has no step in its name.
@@ -23,6 +24,15 @@ class Checkpoints(Section):
     glob: Location | None = None
     paths: tuple[Location, ...] = ()
     baseline: str | None = None
+    base: str | Literal[False] | None = None
+    """The model before training: a path or a hub name. By default, the one that the run's adapters name."""
+
+    @field_validator("base", mode="before")
+    @classmethod
+    def _names_a_model(cls, base: object) -> object:
+        if base is not None and base is not False and not (isinstance(base, str) and base):
+            raise ValueError("give the path or the hub name of the model before training, or false for none")
+        return base
 
     @model_validator(mode="after")
     def _one_way_to_find_them(self) -> Self:
@@ -37,6 +47,12 @@ class Checkpoint:
     step: int | None
     url: str
     is_file: bool
+    is_base: bool = False
+    """Whether it is the model before training."""
+    weights_only: bool = False
+    """Whether it is a base model from outside the run. Then it has no other files, and `url` may be a hub name."""
+    base: str | None = None
+    """Where the run's base model is, if that is known: a path or a hub name."""
 
     @classmethod
     def at(cls, url: str) -> "Checkpoint":
@@ -45,6 +61,10 @@ class Checkpoint:
         if is_file:
             name = PurePosixPath(_COMPRESSION.sub("", name)).stem
         return cls(name, step_in(name), url, is_file)
+
+
+def starts_the_run(checkpoint: Checkpoint) -> bool:
+    return checkpoint.step is None and checkpoint.name.lower() in _STARTS
 
 
 def step_in(name: str) -> int | None:
@@ -71,7 +91,7 @@ def in_training_order(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     """By step. Of those without one, `sft`, `base` and the like come first, and the rest last."""
 
     def place(checkpoint: Checkpoint) -> tuple[float, list[str | int]]:
-        unnumbered = float("-inf") if checkpoint.name.lower() in _STARTS else float("inf")
+        unnumbered = float("-inf") if starts_the_run(checkpoint) else float("inf")
         return unnumbered if checkpoint.step is None else checkpoint.step, natural_order(checkpoint.url)
 
     return sorted(checkpoints, key=place)

@@ -1,6 +1,6 @@
 """A plan: every job that a run calls for, by checkpoint, each in a named slot such as "scores"."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -17,6 +17,10 @@ from posteval.core.store.sources import Digests
 from posteval.core.user_code import UserFunction
 
 J = TypeVar("J", bound=Job)
+
+
+class WeightsOnly(Exception):
+    """A planner asked the base model for files other than weights. That planner skips it, with no error."""
 
 
 class Record(BaseModel):
@@ -62,6 +66,8 @@ class CheckpointPlan(Slots):
     def files(self, role: str, *patterns: str) -> tuple[Source, ...]:
         """The checkpoint's files that match any pattern (or the file that it is), or else those that had
         this role before they were deleted. Raises InputError where there are none."""
+        if self.checkpoint.weights_only:
+            raise WeightsOnly
         url = self.checkpoint.url
         exists = filesystem(url).exists(url)
         if self.checkpoint.is_file:
@@ -83,6 +89,19 @@ class CheckpointPlan(Slots):
             )
         self.sources[role] = found
         return found
+
+    def found_or_remembered(self, role: str, find: Callable[[], tuple[Source, ...]]) -> tuple[Source, ...]:
+        """The files that `find` gives. Where it fails because they were deleted, those that had this role before."""
+        if role not in self.sources:
+            try:
+                self.sources[role] = find()
+            except InputError:
+                before = self.record.sources.get(role, ()) if self.record else ()
+                if all(filesystem(file.url).exists(file.url) for file in before):
+                    raise
+                self.sources[role] = before
+                self.gone.update(before)
+        return self.sources[role]
 
     def earlier(self, slot: str) -> Stored | None:
         """What last filled this slot, under whatever inputs and settings there were then."""
@@ -132,6 +151,14 @@ class Plan(Slots, Generic[ConfigT]):
         if use not in self.functions:
             self.functions[use] = UserFunction.locate(use, self.digests, self.config.folder)
         return self.functions[use]
+
+    @property
+    def rollouts_baseline(self) -> CheckpointPlan | None:
+        """The baseline for all that needs rollouts. Where the base model has none, the checkpoint after it."""
+        baseline = self.baseline
+        if baseline and baseline.checkpoint.weights_only and "rollouts" not in baseline.jobs:
+            return baseline.after
+        return baseline
 
     def named(self, name: str, setting: str) -> CheckpointPlan:
         """The checkpoint that a setting names."""

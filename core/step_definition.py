@@ -33,6 +33,8 @@ class Step(Generic[ConfigT]):
     plan_last: Sequence[Callable[[Plan[ConfigT]], None]] = ()
     checkpoints_named: Callable[[ConfigT], Iterable[str]] = lambda config: ()
     """Those that its settings refer to. They are planned even where others were asked for."""
+    uses_weights: Callable[[ConfigT], bool] = lambda config: False
+    """Whether it has results for a checkpoint that is only weights. If any step does, the base model is step 0."""
 
     metrics: Sequence[Metric] = ()
     findings: Sequence[FindingKind] = ()

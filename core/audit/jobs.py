@@ -132,7 +132,9 @@ def plan_audit(plan: Plan[AuditConfig]) -> None:
     _check(config, audit)
     stacks, sides = config.all_stacks, audit.head_to_head or DEFAULT_SIDES
     pair = [plan.named(name, "audit.head_to_head") for name in (sides.intended, sides.shortcut) if name]
-    source = plan.named(audit.checkpoint, "audit.checkpoint") if audit.checkpoint else [*pair, plan.baseline][0]
+    source = (
+        plan.named(audit.checkpoint, "audit.checkpoint") if audit.checkpoint else [*pair, plan.rollouts_baseline][0]
+    )
     real = tuple(scored for checkpoint in pair if (scored := _scored(plan, checkpoint)))
     if len(real) < len(pair):
         raise InputError(f"audit.head_to_head needs the scored rollouts of {sides.intended!r} and {sides.shortcut!r}.")

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
-from posteval.core.checkpoints import Checkpoint, discover
+from posteval.core.checkpoints import BASE, Checkpoint, Checkpoints, discover
 from posteval.core.config import Config
 from posteval.core.engine.ledger import read_digests, read_log_records, read_records
 from posteval.core.errors import InputError, PostevalError, suggest
-from posteval.core.plan import CheckpointPlan, Plan, Slots
+from posteval.core.models.base_model import base_location, plan_base_note, with_base
+from posteval.core.plan import CheckpointPlan, Plan, Record, Slots, WeightsOnly
 from posteval.core.step_definition import Step
 from posteval.core.steps import STEPS
 from posteval.core.store import Store
@@ -25,10 +26,14 @@ def make_plan(config: Config, select: Selection | None = None, store: Store | No
     store = store or Store(config.store)
     store.check()
     records, digests = read_records(store, config.checkpoints), read_digests(store)
-    found = discover(config.checkpoints, (r.checkpoint for r in records.values())) if config.checkpoints else []
+    found = _checkpoints(config, records)
+    if found and found[0].weights_only:
+        records |= read_records(store, Checkpoints.model_construct(paths=(found[0].url,)))
     baseline = _baseline(config, found)
     selected = set(select(found) if select else (checkpoint.name for checkpoint in found))
     wanted = {baseline, *records, *selected}
+    if found and found[0].weights_only:  # what the base model lacks is measured against the checkpoint after it
+        wanted.add(found[1].name)
     wanted.update(name for step in STEPS for name in step.checkpoints_named(config))
     checkpoints = {
         checkpoint.name: CheckpointPlan(checkpoint, store, digests, records.get(checkpoint.name))
@@ -40,6 +45,7 @@ def make_plan(config: Config, select: Selection | None = None, store: Store | No
     plan = Plan(config, store, digests, found, checkpoints, checkpoints.get(baseline), selected)
 
     plan.log_records = read_log_records(store, config)
+    plan_base_note(plan)
     for step in STEPS:
         _plan_step(step, plan)
     return plan
@@ -88,17 +94,31 @@ def require_checkpoints(plan: Plan) -> None:
         )
 
 
+def _checkpoints(config: Config, records: dict[str, Record]) -> list[Checkpoint]:
+    if not config.checkpoints:
+        return []
+    found = discover(config.checkpoints, (record.checkpoint for record in records.values()))
+    has_a_use = config.checkpoints.baseline == BASE or any(step.uses_weights(config) for step in STEPS)
+    return with_base(found, base_location(config, found, records.values()), add=has_a_use)
+
+
 def _baseline(config: Config, found: list[Checkpoint]) -> str:
+    """`checkpoints.baseline`, else the base model, else the first checkpoint."""
     names = [checkpoint.name for checkpoint in found]
     name = config.checkpoints and config.checkpoints.baseline
-    if names and name and name not in names:
+    if name in names:
+        return str(name)
+    base = next((checkpoint.name for checkpoint in found if checkpoint.is_base and checkpoint.base), None)
+    if names and name and not (name == BASE and base):
         raise InputError(f"checkpoints.baseline: no checkpoint is named {name!r}. {suggest(name, names)}")
-    return name or next(iter(names), "")
+    return base or next(iter(names), "")
 
 
 @contextmanager
 def _keeping_problems(slots: Slots) -> Iterator[None]:
     try:
         yield
+    except WeightsOnly:
+        pass
     except PostevalError as error:
         slots.problems.append(error)

@@ -34,7 +34,8 @@ def unfinished(plan: Plan, jobs: Iterable[Job], but: Container[str] = ()) -> lis
 
 def asked_for(plan: Plan) -> Iterator[Slots]:
     """The selected checkpoints, the baseline that their deltas need, the training log, and the run's own slots."""
-    yield from (c for c in plan.checkpoints.values() if c.name in plan.selected or c is plan.baseline)
+    baselines = {baseline.name for baseline in (plan.baseline, plan.rollouts_baseline) if baseline}
+    yield from (c for c in plan.checkpoints.values() if c.name in plan.selected or c.name in baselines)
     yield from plan.log
     yield plan
 

@@ -42,6 +42,9 @@ def readiness(config: Config, found: list[Checkpoint], recorded: Container[str])
     settings, result = config.execution, {}
     before: _Seen | None = None
     for checkpoint in found:
+        if checkpoint.weights_only:  # no trainer is writing it
+            result[checkpoint.name] = Readiness(None, is_stuck=False)
+            continue
         seen = _look(config, checkpoint)
         if not seen.files:
             reason = None if checkpoint.name in recorded else "it has no files yet"
@@ -95,7 +98,8 @@ def _lacks(config: Config, seen: _Seen, before: _Seen | None) -> Iterator[str]:
     endpoints = config.covariance and config.covariance.endpoints
     if endpoints and not endpoints.startswith("inference:") and not _count(seen.checkpoint, endpoints):
         yield f"nothing in it matches {endpoints!r}"
-    if (model := config.inference and config.inference.model) and not _has_model(seen, model):
+    model = config.inference and config.inference.model
+    if model and not _has_model(seen, model) and not (seen.checkpoint.is_base and seen.checkpoint.base):
         yield f"it has no model at {model!r}"
 
 
@@ -130,7 +134,8 @@ def _verl_tracker(seen: _Seen) -> Iterator[str]:
 def _has_model(seen: _Seen, model: str) -> bool:
     if model.strip("./"):
         return bool(_count(seen.checkpoint, escape(model.removeprefix("./").rstrip("/"))))
-    return any(name.endswith((".safetensors", ".onnx", ".bin")) for name in seen.files)
+    # ref/ is TRL's copy of the adapter that training started from.
+    return any(name.endswith((".safetensors", ".onnx", ".bin")) for name in seen.files if not name.startswith("ref/"))
 
 
 def _count(checkpoint: Checkpoint, pattern: str) -> int:

@@ -1,8 +1,10 @@
 """Which of a model's tensors are recorded, and under what names in the HDF5 file."""
 
+import re
 from collections.abc import Sequence
 
 from posteval.core.errors import InputError
+from posteval.core.inference.settings import LAYERS
 from posteval.core.models.graph import LOGITS, LOGPROBS, Graph, select
 
 LC0_INPUT = "/input/planes"
@@ -31,6 +33,8 @@ def datasets_for(graph: Graph, outputs: Sequence[str] | None, probes: Sequence[s
         aliases = {name: output for output, name in heads.items()}
         aliases |= {LOGITS: LOGPROBS} if LOGPROBS in graph.outputs else {}
         kept = select((aliases.get(name, name) for name in outputs), graph.outputs, "output", graph.url)
+    if LAYERS in probes and LAYERS not in tensors:
+        probes = [*(name for name in probes if name != LAYERS), *_layers(graph)]
     probed = [name for name in select(probes, tensors, "tensor", graph.url) if name in probes or name not in kept]
     wanted = [(heads.get(name) or _below("outputs", name), name) for name in kept]
     wanted += [(_below("probes", name), name) for name in probed]
@@ -45,6 +49,16 @@ def datasets_for(graph: Graph, outputs: Sequence[str] | None, probes: Sequence[s
             path += "_"
         datasets[path] = name
     return datasets
+
+
+def _layers(graph: Graph) -> list[str]:
+    """The modules of a list that is in no other list, as `model.layers.7` and `transformer.h.7` are."""
+    if layers := [name for name in graph.modules or () if re.fullmatch(r"([^.0-9][^.]*\.)+[0-9]+", name)]:
+        return layers
+    raise InputError(
+        f'{graph.url}: probes = "{LAYERS}" finds layers only in Hugging Face weights. Name the tensors, which '
+        "`posteval probes` lists, or leave `probes` out."
+    )
 
 
 def _below(group: str, name: str) -> str:

@@ -7,7 +7,10 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from posteval.core.models.settings import Models, ModelsConfig, Pooling
 from posteval.core.settings import config_folder, locate
 
-COMPLETIONS = "completions"
+COMPLETIONS, PROMPTS = "completions", "prompts"
+"""What `inputs` may be in place of a file."""
+LAYERS = "layers"
+"""The probe that stands for each layer's output."""
 
 
 class Inference(Models):
@@ -25,14 +28,21 @@ class Inference(Models):
     @field_validator("inputs")
     @classmethod
     def _locate_a_file(cls, inputs: str | None, info: ValidationInfo) -> str | None:
-        return inputs if inputs is None or inputs == COMPLETIONS else locate(inputs, config_folder(info))
+        return inputs if inputs is None or inputs in (COMPLETIONS, PROMPTS) else locate(inputs, config_folder(info))
+
+    @field_validator("probes", mode="before")
+    @classmethod
+    def _one_or_a_list(cls, probes: object) -> object:
+        return (probes,) if isinstance(probes, str) else probes
 
     @model_validator(mode="after")
     def _has_what_it_needs(self) -> Self:
         if self.inputs and not (self.model or self.fixed_model):
             raise ValueError("`inputs` needs a `model` inside each checkpoint, or one `fixed_model` for all")
         if self.probes and not self.inputs:
-            raise ValueError(f'`probes` needs `inputs` to run the model on: a file, or "{COMPLETIONS}"')
+            raise ValueError(f'`probes` needs `inputs` to run the model on: a file, "{PROMPTS}" or "{COMPLETIONS}"')
+        if self.inputs == PROMPTS and self.fixed_model:
+            raise ValueError(f'`inputs = "{PROMPTS}"` is for drift, and a `fixed_model` has none. Give `model` alone')
         return self
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from posteval.core.inference.jobs import plan_activations, plan_drift
+from posteval.core.inference.jobs import has_drift, plan_activations, plan_drift
 from posteval.core.inference.settings import InferenceConfig
 from posteval.core.results.declarations import Metric, absolute, share
 from posteval.core.step_definition import Step
@@ -59,5 +59,10 @@ def _reporting() -> Reporting:
 
 
 STEP = Step(
-    "inference", InferenceConfig, plan_each=[plan_activations, plan_drift], metrics=METRICS, reporting=_reporting
+    "inference",
+    InferenceConfig,
+    plan_each=[plan_activations, plan_drift],
+    uses_weights=has_drift,
+    metrics=METRICS,
+    reporting=_reporting,
 )

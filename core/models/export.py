@@ -24,7 +24,7 @@ from posteval.core.models.graph import MODULES, Graph, parse
 from posteval.core.models.session import Session
 from posteval.core.models.settings import Running
 from posteval.core.models.text import LONGEST_WINDOW
-from posteval.core.models.weights import GRAPH, PARAMETERS, REFUSAL, bind
+from posteval.core.models.weights import GRAPH, PARAMETERS, REFUSAL, bind, saved_in
 
 HEADS = ("logits", "last_hidden_state", "pooler_output")
 TOLERANCE = 1e-4
@@ -186,7 +186,7 @@ def verify(model: transformers.PreTrainedModel, parameters: dict[str, Any], fold
     with tempfile.TemporaryDirectory(dir=folder) as saved:
         model.to(torch.bfloat16).save_pretrained(saved)
         model.to("meta")  # makes room for ONNX Runtime's copy
-        bind(graph, parameters, sorted(Path(saved).glob("*.safetensors")))
+        bind(graph, parameters, saved_in(sorted(Path(saved).glob("*.safetensors"))))
         graph.keep(graph.outputs)
         session = Session(graph, Running(device="cpu"))
         for inputs, wanted in zip(examples, expected, strict=True):

@@ -1,14 +1,12 @@
 """Which files make up a model. Planning calls this on every run, so it imports nothing heavy."""
 
 import json
-import re
 from contextlib import suppress
 from fnmatch import filter as matching
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from posteval.core.errors import IncompleteError, InputError
-from posteval.core.settings import locate
 from posteval.core.store.files import cache_folder, filesystem, write_atomically
 from posteval.core.store.sources import Digests, Source
 
@@ -24,15 +22,19 @@ TOKENIZER_FILES = (
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
-# verl's merger leaves a LoRA run's base weights as they were, and saves what was learned in lora_adapter/.
-ADAPTERS = ("adapter_config.json", "lora_adapter")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Where a checkpoint keeps its adapter: PEFT's place, then verl's. Never in ref/, which is TRL's copy of the adapter
+# that training started from.
+ADAPTER_FOLDERS = ("", "/lora_adapter", "/actor/lora_adapter")
+
+MODEL, BASE_MODEL = "model", "base model"
+"""The roles under which a checkpoint remembers its model's files."""
+
+CHECK_THE_PATH = "Check the model's path in the configuration."
 
 # What a folder may hold in place of weights that can be read, and the way from there.
 UNUSABLE = {
-    "adapter_config.json": (
-        "a PEFT adapter without its base model. Merge it: "
-        "`peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER).merge_and_unload().save_pretrained(OUT)`"
-    ),
     "model_world_size_*_rank_*.pt": (
         "verl's FSDP shards. Merge them: "
         "`python -m verl.model_merger merge --backend fsdp --local_dir FOLDER --target_dir OUT`"
@@ -48,13 +50,18 @@ UNUSABLE = {
 
 
 def model_files(digests: Digests, url: str) -> tuple[Source, ...]:
-    """The graph (an ONNX file, or config.json for Hugging Face weights), then its weights and tokenizer."""
+    """The graph (an ONNX file, or config.json for Hugging Face weights), then its weights and tokenizer.
+
+    An adapter has adapter_config.json in the graph's place. Its base model's files are not among these.
+    """
     if not filesystem(url).exists(url):
-        raise InputError(f"{url} does not exist. Check the model's path in the configuration.")
+        raise InputError(f"{url} does not exist. {CHECK_THE_PATH}")
     if filesystem(url).isfile(url):
         folder, _, name = url.rpartition("/")
         if name in (WEIGHTS, INDEX):
             return _safetensors_files(digests, folder, _listing(folder))
+        if name == ADAPTER_WEIGHTS:
+            return _adapter_files(digests, folder)
         return _onnx_files(digests, url)
     held = _listing(url)
     if WEIGHTS in held or INDEX in held:
@@ -66,7 +73,20 @@ def model_files(digests: Digests, url: str) -> tuple[Source, ...]:
         return _onnx_files(digests, f"{url}/{graphs[0]}")
     if graphs:
         raise InputError(f"{url} holds several models: {', '.join(graphs)}. Name one in the configuration.")
+    if adapter := adapter_folder(url):
+        return _adapter_files(digests, adapter)
     raise _no_model(url, held)
+
+
+def path_in(folder: str, inside: str) -> str:
+    inside = inside.removeprefix("./").rstrip("/")
+    return folder if inside in ("", ".") else f"{folder}/{inside}"
+
+
+def adapter_folder(url: str) -> str | None:
+    """The folder of the adapter at `url` or in it, if there is one."""
+    folders = (url.removesuffix(f"/{ADAPTER_WEIGHTS}") + inside for inside in ADAPTER_FOLDERS)
+    return next((folder for folder in folders if filesystem(url).isfile(f"{folder}/{ADAPTER_CONFIG}")), None)
 
 
 def tokenizer_files(digests: Digests, folder: str) -> tuple[Source, ...]:
@@ -84,50 +104,14 @@ def read_json(source: Source) -> dict[str, Any]:
     return content
 
 
-def path_or_hub(name: str, folder: str | None, *, weights: bool = True) -> str:
-    """Where a model (or only its tokenizer) is: at that path, or else in the Hugging Face cache.
-
-    A cached model is taken as it is, so the network is used once, and a new upload changes no result.
-    """
-    url = locate(name, folder)
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".onnx", ".safetensors"))
-    if not is_hub_name or filesystem(url).exists(url):
-        return url
-    if cached := _cached(name, weights):
-        return str(cached)
-    # Inside a folder that exists, it is a mistyped path, and no business of the hub's.
-    return url if filesystem(url).isdir(url.rpartition("/")[0]) else str(_download(name, url, weights))
-
-
-def _cached(name: str, weights: bool) -> Path | None:
-    from huggingface_hub.constants import HF_HUB_CACHE  # the library's own look-up imports its HTTP client
-
-    repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    with suppress(OSError, ValueError):
-        snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        if weights and (snapshot / INDEX).exists():
-            shards = json.loads((snapshot / INDEX).read_bytes())["weight_map"].values()
-            return snapshot if all((snapshot / shard).exists() for shard in set(shards)) else None
-        if any((snapshot / file).exists() for file in ((WEIGHTS, *USUAL_GRAPHS) if weights else (TOKENIZER,))):
-            return snapshot
-    return None
-
-
-def _download(name: str, tried: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    # Weights come last, so a snapshot that has them is whole.
-    rounds = [[CONFIG, *TOKENIZER_FILES], [WEIGHTS, INDEX, "model-*-of-*.safetensors"]]
-    rounds += [[pattern] for graph in USUAL_GRAPHS for pattern in (f"{graph}?*", graph)]
-    try:
-        for patterns in rounds if weights else rounds[:1]:
-            snapshot = Path(snapshot_download(name, allow_patterns=patterns))
-            if patterns is not rounds[0] and _cached(name, weights):
-                break
-    except Exception as error:  # the hub's errors, its HTTP client's and the disk's share no other base
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"{tried} does not exist, and {name!r} can't be fetched from Hugging Face: {reason}") from None
-    return snapshot
+def read_config(source: Source) -> dict[str, Any]:
+    """The config.json of Hugging Face weights that can be run."""
+    config = read_json(source)
+    if "quantization_config" in config:
+        raise InputError(f"{source.url}: the weights are quantised. Save them in bfloat16, float16 or float32.")
+    if not config.get("architectures") or not config.get("model_type"):
+        raise InputError(f"{source.url} lacks `architectures` or `model_type`. Save it with save_pretrained().")
+    return config
 
 
 def _listing(folder: str) -> list[str]:
@@ -137,13 +121,28 @@ def _listing(folder: str) -> list[str]:
 
 
 def _require_no_adapter(folder: str, held: list[str]) -> None:
-    """Scored without it, every checkpoint would be the base model, and nothing would seem to have changed."""
-    if adapter := next((name for name in ADAPTERS if name in held), None):
+    """verl's merger leaves a LoRA run's base weights as they were, and other tools merge the adapter in. Guessing
+    wrong would make every checkpoint the base model, or apply the adapter twice."""
+    if adapter := next((name for name in (ADAPTER_CONFIG, "lora_adapter") if name in held), None):
+        choice = ADAPTER_WEIGHTS if adapter == ADAPTER_CONFIG else adapter
         raise InputError(
-            f"{folder} holds an adapter ({adapter}) beside its weights, which may not include it. Merge it with "
-            "PEFT's merge_and_unload(), and evaluate the result. If they do include it, name the file in place of "
-            f"the folder: {WEIGHTS if WEIGHTS in held else INDEX}."
+            f"{folder} holds an adapter ({adapter}) beside its weights, which may not include it. To evaluate the "
+            f"adapter on its base model, name {choice} as the model. If the weights do include it, name the file in "
+            f"place of the folder: {WEIGHTS if WEIGHTS in held else INDEX}."
         )
+
+
+def _adapter_files(digests: Digests, folder: str) -> tuple[Source, ...]:
+    held = _listing(folder)
+    if ADAPTER_WEIGHTS not in held and "adapter_model.bin" in held:
+        raise InputError(
+            f"{folder} holds a pickled adapter, which posteval never loads. If you trust it, convert it: "
+            f'`safetensors.torch.save_file(torch.load("adapter_model.bin"), "{ADAPTER_WEIGHTS}")`.'
+        )
+    names = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+    if absent := [name for name in names if name not in held]:
+        raise IncompleteError(f"{folder} lacks {', '.join(absent)}. If it is not still being written, save it again.")
+    return *(digests.file(f"{folder}/{name}") for name in names), *tokenizer_files(digests, folder)
 
 
 def _safetensors_files(digests: Digests, folder: str, held: list[str]) -> tuple[Source, ...]:

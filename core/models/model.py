@@ -4,19 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from pydantic import ValidationError
 
 from posteval.core.errors import InputError
-from posteval.core.models.files import CONFIG, TOKENIZER, TOKENIZER_FILES, model_files, path_or_hub, read_json
-from posteval.core.models.files import tokenizer_files as find_tokenizer
+from posteval.core.models.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_MODEL,
+    CONFIG,
+    MODEL,
+    TOKENIZER_FILES,
+    read_config,
+    read_json,
+)
+from posteval.core.models.lookup import base_files, checkpoint_files, files_at, is_outside
+from posteval.core.models.run_tokenizer import chosen_tokenizer, tokenizer_for_base
 from posteval.core.models.settings import ModelsConfig, RewardOptions, Running
 from posteval.core.plan import CheckpointPlan, Plan
 from posteval.core.settings import explain
 from posteval.core.store import Draft, Job, Source, Store
-from posteval.core.store.files import filesystem
 from posteval.core.store.sources import Digests
 
 # What trainers rewrite in config.json, though the graph stays the same.
@@ -53,13 +61,27 @@ class Model:
     graph: Source
     """An ONNX file, or the config.json of Hugging Face weights."""
     weights: tuple[Source, ...]
-    """External data, or safetensors."""
+    """External data, or safetensors. An adapter's two files follow its base model's weights."""
     text_files: tuple[Source, ...]
     """The tokenizer's files and config.json, where there are any."""
     context: int | None
     running: Running = field(compare=False)
     # config.json stands for it in the key, which must still be known after the trainer deletes that file.
     export: Export | None = field(compare=False)
+
+    @property
+    def adapter(self) -> dict[str, Source]:
+        """The adapter's files by name. Empty for a whole model."""
+        return {file.name: file for file in self.weights if file.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+
+    @property
+    def base_weights(self) -> tuple[Source, ...]:
+        return tuple(file for file in self.weights if file.name not in (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+
+    @property
+    def url(self) -> str:
+        """The folder that messages name: an adapter's own, not its base model's."""
+        return self.adapter.get(ADAPTER_CONFIG, self.graph).url.rpartition("/")[0]
 
     def text_file(self, name: str) -> Source | None:
         return next((file for file in self.text_files if file.name == name), None)
@@ -74,10 +96,26 @@ def language_model(plan: Plan[ModelsConfig], checkpoint: CheckpointPlan) -> Mode
     """The checkpoint's own model, or else the fixed one. None where [inference] names neither."""
     settings = plan.config.models
     if settings and settings.model:
-        files = checkpoint.sources.get("model") or _checkpoint_files(checkpoint, settings.model)
-        tokenizer = _chosen_tokenizer(plan.digests, settings.tokenizer, plan.config.folder)
-        return _model(files, tokenizer, settings, gone=files[0] in checkpoint.gone)
+        return checkpoint_model(plan, checkpoint, settings.model, settings)
     return fixed_model(plan)
+
+
+def checkpoint_model(plan: Plan[ModelsConfig], checkpoint: CheckpointPlan, inside: str, running: Running) -> Model:
+    """The model at a path inside a checkpoint, as it is now or as it was before the trainer deleted it."""
+    digests, folder = plan.digests, plan.config.folder
+    files = checkpoint.found_or_remembered(MODEL, lambda: checkpoint_files(plan, checkpoint, inside))
+    is_gone = files[0] in checkpoint.gone
+    base: tuple[Source, ...] = ()
+    if files[0].name == ADAPTER_CONFIG:
+        if is_gone and checkpoint.record and BASE_MODEL in checkpoint.record.sources:
+            checkpoint.sources[BASE_MODEL] = checkpoint.record.sources[BASE_MODEL]  # the one that it was run on
+        configured = (plan.config.checkpoints and plan.config.checkpoints.base) or None
+        base = checkpoint.found_or_remembered(BASE_MODEL, lambda: base_files(digests, files[0], folder, configured))
+        is_gone = is_gone or base[0] in checkpoint.gone
+    tokenizer = chosen_tokenizer(digests, running.tokenizer, folder)
+    if not tokenizer and is_outside(files[0], checkpoint.checkpoint):
+        tokenizer = tokenizer_for_base(plan, checkpoint, base + files)
+    return _model(files, base, tokenizer, running, is_gone)
 
 
 def fixed_model(plan: Plan[ModelsConfig]) -> Model | None:
@@ -101,62 +139,31 @@ def reward_options(location: str, options: Mapping[str, Any]) -> RewardOptions:
         raise InputError(f"The options of the reward model {location}: {'; '.join(explain(error))}") from None
 
 
-@lru_cache(maxsize=16)  # each plan has its own `digests`, and asks once per checkpoint
-def _fixed_files(digests: Digests, location: str, folder: str | None) -> tuple[Source, ...] | InputError:
-    try:
-        return model_files(digests, path_or_hub(location, folder))
-    except InputError as error:
-        return error  # remembered too, or a hub that is down would be waited for once per checkpoint
-
-
 def model_at(digests: Digests, location: str, folder: str | None, running: Running) -> Model:
-    files = _fixed_files(digests, location, folder)
-    if isinstance(files, InputError):
-        raise files.with_traceback(None)
-    return _model(files, _chosen_tokenizer(digests, running.tokenizer, folder), running)
+    files = files_at(digests, location, folder)
+    base = base_files(digests, files[0], folder, None) if files[0].name == ADAPTER_CONFIG else ()
+    return _model(files, base, chosen_tokenizer(digests, running.tokenizer, folder), running)
 
 
-@lru_cache(maxsize=16)
-def _chosen_tokenizer(digests: Digests, location: str | None, folder: str | None) -> tuple[Source, ...]:
-    if location is None:
-        return ()
-    url = path_or_hub(location, folder, weights=False).removesuffix(f"/{TOKENIZER}")
-    if files := find_tokenizer(digests, url):
-        return files
-    raise InputError(f"tokenizer: there is no {TOKENIZER} in {url}.")
+def _model(
+    files: tuple[Source, ...],
+    base: tuple[Source, ...],
+    tokenizer: tuple[Source, ...],
+    running: Running,
+    is_gone: bool = False,
+) -> Model:
+    """`base` is empty unless `files` are an adapter's."""
+    graph, *rest = (*base, *files)
+    own_tokenizer, base_tokenizer = (tuple(f for f in held if f.name in TOKENIZER_FILES) for held in (files, base))
+    config = tuple(file for file in (graph, *rest) if file.name == CONFIG)
+    weights = tuple(file for file in rest if file.name not in (CONFIG, *TOKENIZER_FILES))
+    export = Export(architecture(read_config(graph))) if graph.name == CONFIG and not is_gone else None
+    text_files = (tokenizer or own_tokenizer or base_tokenizer) + config
+    return Model(graph, weights, text_files, running.context, running, export)
 
 
-def _checkpoint_files(checkpoint: CheckpointPlan, inside: str) -> tuple[Source, ...]:
-    """As they are now, or else as they were before the trainer deleted them."""
-    url, inside = checkpoint.checkpoint.url, inside.removeprefix("./").rstrip("/")
-    if not checkpoint.checkpoint.is_file and inside not in ("", "."):
-        url = f"{url}/{inside}"
-    try:
-        files = model_files(checkpoint.digests, url)
-    except InputError:
-        files = checkpoint.record.sources.get("model", ()) if checkpoint.record else ()
-        if all(filesystem(file.url).exists(file.url) for file in files):
-            raise
-        checkpoint.gone.update(files)
-    checkpoint.sources["model"] = files
-    return files
-
-
-def _model(files: tuple[Source, ...], tokenizer: tuple[Source, ...], running: Running, gone: bool = False) -> Model:
-    graph = files[0]
-    own_tokenizer = tuple(file for file in files if file.name in TOKENIZER_FILES)
-    config = tuple(file for file in files if file.name == CONFIG)
-    weights = tuple(file for file in files[1:] if file not in own_tokenizer + config)
-    export = Export(_architecture(graph)) if graph.name == CONFIG and not gone else None
-    return Model(graph, weights, (tokenizer or own_tokenizer) + config, running.context, running, export)
-
-
-def _architecture(source: Source) -> dict[str, Any]:
-    config = read_json(source)
-    if "quantization_config" in config:
-        raise InputError(f"{source.url}: the weights are quantised. Save them in bfloat16, float16 or float32.")
-    if not config.get("architectures") or not config.get("model_type"):
-        raise InputError(f"{source.url} lacks `architectures` or `model_type`. Save it with save_pretrained().")
+def architecture(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config.json that the exported graph depends on."""
     # Other heads find the token that they pool by its id: a classifier by the pad id, CLIP's by the end token's.
     is_generator = config["architectures"][0].endswith(("ForCausalLM", "GPT2LMHeadModel"))
     pads_count = any(family in config["model_type"] for family in PADS_COUNT)

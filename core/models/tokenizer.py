@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic_core import to_json
 
 from posteval.core.errors import InputError
-from posteval.core.models.files import TOKENIZER
+from posteval.core.models.files import ADAPTER_WEIGHTS, TOKENIZER
 from posteval.core.models.model import Model
 from posteval.core.store import fingerprint
 
@@ -31,8 +31,9 @@ class Tokenizer:
     def __init__(self, model: Model) -> None:
         file = model.text_file(TOKENIZER)
         if file is None:
+            weights = model.adapter.get(ADAPTER_WEIGHTS, model.graph)
             raise InputError(
-                f"There is no {TOKENIZER} beside {model.graph.url}. Save one there with the tokenizer's "
+                f"There is no {TOKENIZER} beside {weights.url}. Save one there with the tokenizer's "
                 "save_pretrained(), or set `tokenizer` to a folder or a hub name that has one."
             )
         self.url, self._model = file.url, model

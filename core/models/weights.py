@@ -2,9 +2,11 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,9 +17,11 @@ from onnx import TensorProto, helper
 from safetensors import SafetensorError, safe_open
 
 from posteval.core.errors import IncompleteError, InputError, PostevalError
+from posteval.core.models.files import WEIGHTS
 from posteval.core.models.graph import Graph, parse, point_at
-from posteval.core.models.model import Model
-from posteval.core.store import Draft, Store
+from posteval.core.models.model import Export, Model, architecture
+from posteval.core.store import Artifact, Draft, Store
+from posteval.core.store.owners import owned_name
 
 GRAPH = "graph.onnx"
 PARAMETERS = "parameters.json"
@@ -48,9 +52,35 @@ def load_graph(store: Store, model: Model) -> Graph:
         graph = Graph(parse(path, model.graph.url), model.graph.url)
         graph.attach({file.name: file.local() for file in model.weights})
         return graph
-    export = store.make(model.export)
-    graph = Graph(parse(export.path(GRAPH), export.url(GRAPH)), model.graph.url.rpartition("/")[0])
-    bind(graph, json.loads(export.path(PARAMETERS).read_bytes()), [file.local() for file in model.weights])
+    if model.adapter:
+        return _adapted_graph(store, model)
+    return _bound(store.make(model.export), model.url, saved_in(file.local() for file in model.weights))
+
+
+def _adapted_graph(store: Store, model: Model) -> Graph:
+    """The weights that the adapter changes lie in a scratch file, which goes when the graph does."""
+    if not (find_spec("peft") and find_spec("transformers")):
+        raise PostevalError(f"The adapter in {model.url} needs peft. Install posteval with its `hf` extra.")
+    from posteval.core.models.merging import write_merged
+
+    scratch = store.scratch / owned_name()  # where `posteval gc` finds it, if this process is killed
+    scratch.mkdir(parents=True)
+    try:
+        merged = write_merged(model, scratch / WEIGHTS)
+        base = saved_in(file.local() for file in model.base_weights)
+        kept = [tensor for tensor in base if tensor.name.removeprefix("_orig_mod.") in merged.unchanged]
+        export = store.make(Export(architecture(merged.config)))
+        graph = _bound(export, model.url, kept + saved_in([scratch / WEIGHTS]))
+    except BaseException:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise
+    weakref.finalize(graph, shutil.rmtree, scratch, ignore_errors=True)
+    return graph
+
+
+def _bound(export: Artifact, url: str, tensors: Sequence[Saved]) -> Graph:
+    graph = Graph(parse(export.path(GRAPH), export.url(GRAPH)), url)
+    bind(graph, json.loads(export.path(PARAMETERS).read_bytes()), tensors)
     return graph
 
 
@@ -70,10 +100,10 @@ def export_architecture(config: Mapping[str, Any], out: Draft) -> None:
     out.facts.update(json.loads(done.stdout.splitlines()[-1]))
 
 
-def bind(graph: Graph, parameters: Mapping[str, Any], files: Sequence[Path]) -> None:
+def bind(graph: Graph, parameters: Mapping[str, Any], tensors: Sequence[Saved]) -> None:
     """Give an exported graph a checkpoint's weights. Every one must be there, and no other."""
     saved: dict[str, Saved] = {}
-    for tensor in (tensor for file in files for tensor in _header(file)):
+    for tensor in tensors:
         if saved.setdefault(_plain_name(tensor.name, parameters["prefix"]), tensor) is not tensor:
             raise InputError(f"{graph.url} holds the weight {tensor.name} twice. Save it again, to an empty folder.")
     chosen, missing = {}, []
@@ -103,7 +133,11 @@ def bind(graph: Graph, parameters: Mapping[str, Any], files: Sequence[Path]) -> 
                 initializer.name, initializer.data_type = f"{name}/saved", FLOATS[tensor.dtype]
     for cast in casts:
         graph.proto.graph.node.insert(0, cast)
-    graph.attach({str(file): file for file in files})
+    graph.attach({str(tensor.path): tensor.path for tensor in tensors})
+
+
+def saved_in(files: Iterable[Path]) -> list[Saved]:
+    return [tensor for file in files for tensor in _header(file)]
 
 
 def _header(path: Path) -> list[Saved]:

@@ -151,6 +151,11 @@ def checkpoints_named(config: PreferenceConfig) -> list[str]:
     return [config.preference.reference] if config.preference and config.preference.reference else []
 
 
+def runs_policies(config: PreferenceConfig) -> bool:
+    are_policies = config.preference and config.preference.checkpoints_are == "policies"
+    return bool(are_policies and config.models and config.models.model)
+
+
 def plan_pairs(plan: Plan[PreferenceConfig]) -> None:
     if not (settings := plan.config.preference):
         return
@@ -170,6 +175,8 @@ def plan_pairs(plan: Plan[PreferenceConfig]) -> None:
 
 def plan_preference(plan: Plan[PreferenceConfig], checkpoint: CheckpointPlan) -> None:
     settings, pairs = plan.config.preference, plan.jobs.get("pairs/scored")
+    if checkpoint.checkpoint.weights_only and not runs_policies(plan.config):
+        return  # before training, a reward model has no head that gives a score
     if not (settings and pairs and (model := language_model(plan, checkpoint))):
         return
     if settings.checkpoints_are == "reward_models":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from posteval.core.preference.jobs import checkpoints_named, plan_pairs, plan_preference
+from posteval.core.preference.jobs import checkpoints_named, plan_pairs, plan_preference, runs_policies
 from posteval.core.preference.settings import PreferenceConfig
 from posteval.core.results.declarations import FindingKind, Metric, relative, share
 from posteval.core.step_definition import Step
@@ -67,6 +67,7 @@ STEP = Step(
     plan_first=[plan_pairs],
     plan_each=[plan_preference],
     checkpoints_named=checkpoints_named,
+    uses_weights=runs_policies,
     metrics=METRICS,
     findings=FINDINGS,
     watched=lambda config: ["preference/accuracy"] if config.preference else [],

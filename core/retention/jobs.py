@@ -170,6 +170,13 @@ def slice_job(settings: Retention, digests: Digests) -> Slice:
     return Slice(FreezeSlice(settings.frac, settings.seed, settings.edition, settings.fields.id, corpus), corpus)
 
 
+def runs_checkpoints(config: RetentionConfig) -> bool:
+    """Whether any loss comes from the checkpoints' own weights, rather than from the trainer's log."""
+    if not (config.retention and config.models and config.models.model):
+        return False
+    return not config.retention.losses or bool(config.retention.validation and not config.retention.validation_losses)
+
+
 def plan_slice(plan: Plan[RetentionConfig]) -> None:
     if not (settings := plan.config.retention):
         return
@@ -194,6 +201,8 @@ def plan_retention(plan: Plan[RetentionConfig], checkpoint: CheckpointPlan) -> N
         ("validation", plan.jobs.get("validation"), settings.validation_losses),
     ):
         slot = f"{part}/logprobs"
+        if logged and checkpoint.checkpoint.weights_only:
+            continue
         if logged:
             scored = checkpoint.add_or_keep(slot, LoggedLosses(checkpoint.files(f"{part} losses", logged)))
         elif sections and (model := language_model(plan, checkpoint)):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from posteval.core.results.declarations import FindingKind, Metric, relative
-from posteval.core.retention.jobs import plan_retention, plan_slice
+from posteval.core.retention.jobs import plan_retention, plan_slice, runs_checkpoints
 from posteval.core.retention.settings import RetentionConfig
 from posteval.core.step_definition import Step
 
@@ -62,6 +62,7 @@ STEP = Step(
     RetentionConfig,
     plan_first=[plan_slice],
     plan_each=[plan_retention],
+    uses_weights=runs_checkpoints,
     metrics=METRICS,
     findings=FINDINGS,
     reporting=_reporting,

@@ -99,7 +99,7 @@ def plan_log(plan: Plan[TrainingConfig]) -> None:
 def _add_part(plan: Plan, place: Checkpoint, record: Record | None) -> CheckpointPlan:
     part = CheckpointPlan(place, plan.store, plan.digests, record, split="train")
     if record and not filesystem(place.url).exists(place.url):
-        part.gone.update(source for sources in record.sources.values() for source in sources)
+        part.gone.update(source for role in ("log", "state") for source in record.sources.get(role, ()))
     plan.log.append(part)
     return part
 

@@ -136,6 +136,40 @@ def save_classifier():
     return save
 
 
+@pytest.fixture(scope="session")
+def save_llama(save_tokenizer):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+    def save(folder, seed=0, dtype=torch.float32, head="ForCausalLM", rope=None, **saving):
+        sizes = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_labels": 1, "rope_parameters": rope}
+        config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, initializer_range=0.3)
+        torch.manual_seed(seed)
+        model = getattr(transformers, f"Llama{head}")(config).to(dtype)
+        model.save_pretrained(folder, **saving)
+        save_tokenizer(folder)
+        return type(model).from_pretrained(folder, dtype=torch.float32)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def save_adapter():
+    """Give a model a LoRA adapter, move all that training would, and save it."""
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+
+    def save(folder, model, seed=0, size=0.1, task_type="CAUSAL_LM", **settings):
+        torch.manual_seed(seed)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type=task_type, **settings))
+        for weight in adapted.parameters():
+            if weight.requires_grad:
+                weight.data += size * torch.randn_like(weight)
+        adapted.save_pretrained(folder)
+        return adapted.eval()
+
+    return save
+
+
 @pytest.fixture
 def infer(tmp_path):
     """Run [inference] on the checkpoint `run/step-1`, and read back what it wrote with plain h5py."""

@@ -26,21 +26,6 @@ safetensors = pytest.importorskip("safetensors.torch")
 SEQUENCES = [[1, 5, 9], list(range(4, 30)), [7, 7, 0, 8, 20, 21, 22, 4], list(range(29, 4, -1))]
 
 
-@pytest.fixture
-def save_llama(save_tokenizer):
-    def save(folder, seed=0, dtype=torch.float32, head="ForCausalLM", rope=None, **saving):
-        sizes = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_labels": 1, "rope_parameters": rope}
-        config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, initializer_range=0.3)
-        torch.manual_seed(seed)
-        model = getattr(transformers, f"Llama{head}")(config).to(dtype)
-        model.save_pretrained(folder, **saving)
-        save_tokenizer(folder)
-        return type(model).from_pretrained(folder, dtype=torch.float32)
-
-    return save
-
-
 def expected_logprobs(model, ids):
     with torch.no_grad():
         logits = model(torch.tensor([ids])).logits[0, :-1]

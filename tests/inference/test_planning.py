@@ -134,7 +134,7 @@ print(len(model.text_files), *sorted({"onnx", "onnxruntime", "torch", "h5py", "h
 @pytest.mark.parametrize(
     ("files", "advice"),
     [
-        (["adapter_config.json", "adapter_model.safetensors"], "merge_and_unload"),
+        (["adapter_config.json", "adapter_model.bin"], "a pickled adapter, which posteval never loads"),
         (["actor/model_world_size_8_rank_0.pt"], "verl.model_merger"),
         (["pytorch_model_fsdp_0/__0_0.distcp"], "accelerate merge-weights"),
         (["config.json", "pytorch_model.bin"], "pickled weights, which posteval never loads"),
