@@ -19,6 +19,8 @@ class Check(Section):
     min: float | None = None
     max: float | None = None
     at: Literal["latest", "every"] = "latest"
+    unsettled: Literal["warn", "fail"] = "warn"
+    """What it does to the verdict when the data can't settle it."""
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:

@@ -145,6 +145,8 @@ class Plan(Slots, Generic[ConfigT]):
     facts: dict[str, Any] = field(default_factory=dict)
     """What planning saw that the report should tell, as plain JSON."""
     functions: dict[str, UserFunction] = field(default_factory=dict)
+    retries: dict[str, Job] = field(default_factory=dict)
+    """For each finished job in which some rows failed, by its id, the job that tries those rows again."""
 
     def function(self, use: str) -> UserFunction:
         """One of the user's functions. Its source is read once a plan, not once a checkpoint."""

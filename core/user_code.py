@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
@@ -16,6 +16,30 @@ from typing import Any
 from posteval.core.errors import InputError, suggest
 from posteval.core.store import fingerprint
 from posteval.core.store.sources import Digests
+
+
+@dataclass(frozen=True)
+class Mentions:
+    """What a function's source shows of the arguments that it reads."""
+
+    names: frozenset[str] = frozenset()
+    """The variables that it, and the code that it calls, refer to."""
+    strings: frozenset[str] = frozenset()
+    """The string constants that could be keywords, as in `kwargs["answer"]`."""
+    is_hidden: bool = False
+    """It is made by an installed package, whose source isn't read."""
+    forwards: bool = False
+    """It may hand its keywords on to an installed package."""
+
+    def may_read(self, argument: str) -> bool:
+        """Told before the function is imported, so it errs towards yes."""
+        return self.is_hidden or self.forwards or argument in self.names or argument in self.strings
+
+    def reads(self, argument: str, parameters: Collection[str]) -> bool:
+        """Told once its parameters are known, so that a local variable isn't taken for an argument."""
+        if argument in parameters:
+            return self.is_hidden or argument in self.names
+        return self.forwards or argument in self.strings
 
 
 @dataclass(frozen=True)
@@ -30,6 +54,7 @@ class UserFunction:
     file: str = field(compare=False)
     root: str = field(compare=False)
     """The folder that its imports start from."""
+    mentions: Mentions = field(default=Mentions(), compare=False)
 
     @classmethod
     def locate(cls, use: str, digests: Digests, folder: str = ".") -> "UserFunction":
@@ -43,8 +68,9 @@ class UserFunction:
             file, root = found, found.parents[module.count(".") + (found.stem == "__init__")]
         else:
             raise InputError(f"{use}: there is no module {module!r}. Install it, or give its file's path.")
-        used = list(_code_used(file, {name.partition(".")[0]}, root, set()))
-        return cls(name, fingerprint(used), module, str(file), str(root))
+        top = name.partition(".")[0]
+        used = [ast.unparse(node) for _, node in _code_used(file, {top}, root, _counts, set())]
+        return cls(name, fingerprint(used), module, str(file), str(root), _mentions(file, top, root))
 
     def __str__(self) -> str:
         return f"{self.module or self.file}:{self.name}"
@@ -88,12 +114,41 @@ def _place_in_package(file: Path) -> tuple[str, Path]:
     return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), root
 
 
-def _code_used(file: Path, names: set[str] | None, root: Path, seen: set[tuple[Path, str]]) -> Iterator[str]:
-    """The statements of a file that `names` (None: everything) can reach, then those of its local imports.
+def _mentions(file: Path, name: str, root: Path) -> Mentions:
+    statements = list(_code_used(file, {name}, root, _defines, set()))
+    nodes = [node for _, statement in statements for node in ast.walk(statement)]
+    strings = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    uses_packages = any(
+        isinstance(node, ast.Import | ast.ImportFrom)
+        and not _is_standard(node)
+        and not any(_imports(node, where, root))
+        for where, statement in statements
+        for node in ast.walk(statement)
+    )
+    is_def = any(isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name for node in nodes)
+    keywords = {node.kwarg.arg for node in nodes if isinstance(node, ast.arguments) and node.kwarg}
+    unpacked = _names_in([node.value for node in nodes if isinstance(node, ast.keyword) and node.arg is None])
+    return Mentions(
+        names=frozenset(node.id for node in nodes if isinstance(node, ast.Name)),
+        strings=frozenset(string for string in strings if len(string) < 100),
+        is_hidden=not statements or (uses_packages and not is_def),
+        forwards=uses_packages and not keywords.isdisjoint(unpacked),
+    )
 
-    A function, class or import counts once something names it. Any other statement may set state, so it
-    always counts, unless it is the `__main__` block.
-    """
+
+def _is_standard(node: ast.Import | ast.ImportFrom) -> bool:
+    modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+    return all(module.partition(".")[0] in sys.stdlib_module_names for module in modules)
+
+
+def _code_used(
+    file: Path,
+    names: set[str] | None,
+    root: Path,
+    counts: Callable[[ast.stmt, set[str]], bool],
+    seen: set[tuple[Path, str]],
+) -> Iterator[tuple[Path, ast.stmt]]:
+    """The statements of a file that `names` (None: everything) can reach, then those of its local imports."""
     if (file, repr(names and sorted(names))) in seen:
         return
     seen.add((file, repr(names and sorted(names))))
@@ -102,15 +157,15 @@ def _code_used(file: Path, names: set[str] | None, root: Path, seen: set[tuple[P
     except SyntaxError as error:
         raise InputError(f"{file}, line {error.lineno}: {error.msg}.") from None
     wanted, reached = set(names or ()), set[ast.stmt]()
-    while fresh := [n for n in body if n not in reached and (names is None or _counts(n, wanted))]:
+    while fresh := [n for n in body if n not in reached and (names is None or counts(n, wanted))]:
         reached.update(fresh)
         wanted.update(_names_in(fresh))
     if any(name in wanted for name in ("globals", "eval", "exec", "vars")):
         reached = set(body)
     for node in (node for node in body if node in reached):
-        yield ast.unparse(node)
+        yield file, node
         for module, members in _imports(node, file, root):
-            yield from _code_used(module, members, root, seen)
+            yield from _code_used(module, members, root, counts, seen)
 
 
 def _never_runs(node: ast.stmt) -> bool:
@@ -118,7 +173,20 @@ def _never_runs(node: ast.stmt) -> bool:
     return is_docstring or (isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'")
 
 
+def _defines(node: ast.stmt, wanted: set[str]) -> bool:
+    """Whether a statement binds a wanted name."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return node.name in wanted
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return _counts(node, wanted)
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        return not wanted.isdisjoint(_names_in(node.targets if isinstance(node, ast.Assign) else [node.target]))
+    return any(_defines(inner, wanted) for inner in ast.walk(node) if isinstance(inner, ast.stmt) and inner is not node)
+
+
 def _counts(node: ast.stmt, wanted: set[str]) -> bool:
+    """Whether a statement can change what wanted code does. A function, class or import can once something
+    names it. Any other statement may set state."""
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         # A decorator may register the function in a table that wanted code reads.
         return node.name in wanted or bool(node.decorator_list and _registers(node.decorator_list))
@@ -138,7 +206,7 @@ def _may_set_state(value: ast.expr) -> bool:
     return any(call not in ("re.compile", "partial", "functools.partial") for call in calls)
 
 
-def _names_in(nodes: list[ast.stmt] | list[ast.expr]) -> Iterator[str]:
+def _names_in(nodes: Iterable[ast.AST]) -> Iterator[str]:
     return (name.id for node in nodes for name in ast.walk(node) if isinstance(name, ast.Name))
 
 

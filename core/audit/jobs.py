@@ -78,7 +78,7 @@ class ShortcutsJob(Job):
 
 def _origin(rollouts: Artifact) -> dict[str, Any]:
     """What the input called its fields: a reward function asks for them by those names."""
-    return {name: rollouts.facts[name] for name in ("fields", "shards")}
+    return {name: rollouts.facts[name] for name in ("fields", "shards", "from_data") if name in rollouts.facts}
 
 
 @dataclass(frozen=True)
@@ -139,9 +139,9 @@ def plan_audit(plan: Plan[AuditConfig]) -> None:
     if len(real) < len(pair):
         raise InputError(f"audit.head_to_head needs the scored rollouts of {sides.intended!r} and {sides.shortcut!r}.")
 
-    columns = tuple(reward.name for reward in config.rewards if reward.column)
+    columns = tuple(reward.name for reward in config.rewards if reward.is_only_logged)
     can_score = any(not rewards_used(stack) & set(columns) for stack in stacks.values())
-    rollouts = source.jobs.get("rollouts") if source else None
+    rollouts = source.jobs.get("data", source.jobs.get("rollouts")) if source else None
     made_up = (_archetypes(plan, audit, rollouts), _shortcuts(config, audit, rollouts)) if can_score else (None, None)
     archetypes, shortcuts = (Scored(job, plan_raw_scores(plan, job)) if job else None for job in made_up)
     metrics = config.true_metrics

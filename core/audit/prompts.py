@@ -18,6 +18,8 @@ from posteval.core.store import Artifact, Draft, Source
 Row = dict[str, Any]
 
 MOST_PER_PROMPT = 8
+NOT_CARRIED = ("rollout", "completion_ids", "error")
+"""These are true only of the real completion."""
 USUAL_FIELDS = {
     "sample_id": ("sample_id", "id", "qid"),
     "prompt": ("prompt", "question", "problem", "input"),
@@ -79,7 +81,7 @@ def write_made_up(out: Draft, rows: Sequence[Row], made: Iterable[tuple[str, int
     The kind goes in `shard`, and the row's number in `position`.
     """
     kinds, numbers, completions = zip(*made, strict=True)
-    carried = dict.fromkeys(name for row in rows for name in row if name != "rollout")
+    carried = dict.fromkeys(name for row in rows for name in row if name not in NOT_CARRIED)
     columns: dict[str, Sequence[Any]] = {name: [rows[number].get(name) for number in numbers] for name in carried}
     columns |= {"shard": kinds, "position": numbers, "completion": completions, "parse_failed": [False] * len(kinds)}
     write_rollouts(out, columns)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from posteval.core.engine.backfill import coarse_to_fine
 from posteval.core.engine.claims import lease, planned_ids
-from posteval.core.engine.ledger import read_failure
+from posteval.core.engine.ledger import is_retry_due, read_failure
 from posteval.core.engine.progress import asked_for, unfinished
 from posteval.core.plan import CheckpointPlan, Plan
 from posteval.core.store import Job, fingerprint
@@ -23,6 +23,7 @@ class Wave:
 
     jobs: list[Job]
     is_last: bool = True
+    """No report is needed before the sweep's final one."""
 
     def take(self, step: str) -> list[Job]:
         """Remove that step's jobs, and return them."""
@@ -42,10 +43,13 @@ class Backlog:
     owners: dict[str, str | None] = field(default_factory=dict)
     """The checkpoint of each job, by id."""
     started: float = field(default_factory=time.time)
+    retries: dict[str | None, list[Job]] = field(default_factory=dict)
+    """Jobs that try failed rows again, by checkpoint. They come first, as what they mend changes the other jobs."""
+    replan: Callable[[], "Backlog"] | None = None
 
     @property
     def jobs(self) -> list[Job]:
-        return [job for jobs in self.by_checkpoint.values() for job in jobs]
+        return [job for jobs in (*self.retries.values(), *self.by_checkpoint.values()) for job in jobs]
 
     def checkpoints_of(self, jobs: list[Job]) -> list[str]:
         return list(dict.fromkeys(name for job in jobs if (name := self.owners[job.id])))
@@ -56,6 +60,19 @@ class Backlog:
 
     def waves(self, width: int, report_seconds: Callable[[], float]) -> Iterator[Wave]:
         """A few checkpoints at first, then as many as take a minute, or ten times as long as the last report did."""
+        if self.retries:
+            retries = [job for jobs in self.retries.values() for job in jobs]
+            yield Wave(list(retries), is_last=True)
+            if self.replan and any(map(self.plan.store.find, retries)):
+                mended = self.replan()
+                self.plan, self.by_checkpoint = mended.plan, mended.by_checkpoint
+                self.owners |= mended.owners
+                with self.leased():
+                    yield from self._waves(width, report_seconds)
+                return
+        yield from self._waves(width, report_seconds)
+
+    def _waves(self, width: int, report_seconds: Callable[[], float]) -> Iterator[Wave]:
         left = list(self.by_checkpoint.values())
         size = max(width, FIRST_GPU_WAVE if self.is_backfill and any(job.gpu for job in self.jobs) else FIRST_WAVE)
         while left:
@@ -82,7 +99,13 @@ def backlog_of(
     planned += plan.log
     owners, held = backlog.owners, set[str]()
     for name, slots in [*((checkpoint.name, checkpoint) for checkpoint in planned), (None, plan)]:
-        wanted = (job for job in slots.jobs.values() if only_step in (None, job.step))
+        wanted = [job for job in slots.jobs.values() if only_step in (None, job.step)]
+        for latest, retry in _retries_for(plan, wanted):
+            if retry.id not in owners and is_retry_due(
+                plan.store, retry, plan.store.open(latest), backlog.settings, scheduled=unready is not None
+            ):
+                owners[retry.id] = name
+                backlog.retries.setdefault(name, []).append(retry)
         for job in unfinished(plan, wanted, but=owners):
             owners[job.id] = name
             if unready is not None and _must_wait(backlog, job, held, unready):
@@ -92,6 +115,18 @@ def backlog_of(
     for name, checkpoint in plan.checkpoints.items():  # another checkpoint may have been the first to need its job
         owners.update((job.id, name) for job in checkpoint.jobs.values() if owners.get(job.id, name) != name)
     return backlog
+
+
+def _retries_for(plan: Plan, jobs: list[Job]) -> Iterator[tuple[Job, Job]]:
+    """Each of these jobs, or of those that they hold, in which rows failed; and the job that tries them again."""
+    seen: set[str] = set()
+    left = list(jobs) if plan.retries else []
+    while left:
+        if (job := left.pop()).id not in seen:
+            seen.add(job.id)
+            left += job.held
+            if job.id in plan.retries:
+                yield job, plan.retries[job.id]
 
 
 def _must_wait(backlog: Backlog, job: Job, held: set[str], unready: Collection[str]) -> bool:

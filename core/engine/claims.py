@@ -18,6 +18,7 @@ def planned_ids(plan: Plan) -> set[str]:
     """Every artifact that the plan calls for, finished or not."""
     ids: set[str] = set()
     left: list[Job] = [job for slots in plan.all_slots() for job in slots.jobs.values()]
+    left += plan.retries.values()
     while left:
         job = left.pop()
         if job.id not in ids:

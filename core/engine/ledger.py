@@ -1,6 +1,7 @@
 """What the store remembers between runs, beside its artifacts: checkpoints, file hashes and failures."""
 
 import time
+from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Literal
 from urllib.parse import quote
@@ -10,12 +11,13 @@ from pydantic import BaseModel, ValidationError
 from posteval.core.checkpoints import Checkpoints
 from posteval.core.errors import IncompleteError, InputError, PostevalError, StoreError
 from posteval.core.plan import CheckpointPlan, Plan, Record
-from posteval.core.store import Job, Store, fingerprint
+from posteval.core.store import Artifact, Job, Store, fingerprint
 from posteval.core.store.sources import Digests
 from posteval.core.training.settings import TrainingConfig
 
 DIGESTS, RECORDS, LOG_RECORDS, FAILURES = "digests.json", "checkpoints", "log", "failures"
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 60, 24 * 3600
+ROW_ATTEMPTS_IN_A_ROW, LONGEST_ROW_BACKOFF_SECONDS = 3, 600
 
 
 class Failure(BaseModel):
@@ -42,6 +44,19 @@ class Failure(BaseModel):
             return True
         backoff = LONGEST_BACKOFF_SECONDS if self.bad_input else FIRST_BACKOFF_SECONDS * 2 ** (self.attempts - 1)
         return time.time() - self.at >= min(backoff, LONGEST_BACKOFF_SECONDS)
+
+
+def is_retry_due(store: Store, retry: Job, latest: Artifact, settings: str, *, scheduled: bool) -> bool:
+    """Whether to try the rows that failed in `latest` again. A schedule backs off as it does for a failed job. A run
+    by hand tries at once, until three tries have mended nothing: a row that always fails mustn't slow every run."""
+    failure = read_failure(store, retry)
+    if failure is None:
+        age = time.time() - datetime.fromisoformat(latest.manifest.created).timestamp()
+        return not scheduled or age >= FIRST_BACKOFF_SECONDS
+    if failure.is_due(retry, settings):
+        return True
+    is_fresh = failure.attempts < ROW_ATTEMPTS_IN_A_ROW or time.time() - failure.at >= LONGEST_ROW_BACKOFF_SECONDS
+    return is_fresh and not scheduled
 
 
 def read_digests(store: Store) -> Digests:

@@ -46,8 +46,9 @@ def make_plan(config: Config, select: Selection | None = None, store: Store | No
 
     plan.log_records = read_log_records(store, config)
     plan_base_note(plan)
-    for step in STEPS:
-        _plan_step(step, plan)
+    with store.listed():  # planners look for earlier attempts, most of which aren't there
+        for step in STEPS:
+            _plan_step(step, plan)
     return plan
 
 

@@ -72,7 +72,9 @@ class Planner:
             require_checkpoints(plan)
         only_step = "audit" if request.audit_only else None
         with plan.store.listed():
-            return backlog_of(plan, is_backfill=bool(request.backfill), only_step=only_step, unready=unready)
+            backlog = backlog_of(plan, is_backfill=bool(request.backfill), only_step=only_step, unready=unready)
+        backlog.replan = lambda: self.backlog(self.plan(plan.selected))
+        return backlog
 
     def _select(self, found: list[Checkpoint]) -> Collection[str]:
         if self._request.backfill:

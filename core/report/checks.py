@@ -8,6 +8,7 @@ from posteval.core.errors import suggest
 from posteval.core.results.gather import gathered
 from posteval.core.results.run import Results, Run
 from posteval.core.results.statistics import ROUND_OFF, Estimate, units_to_settle
+from posteval.core.results.unscored import WorstCase, worst_difference, worst_level
 from posteval.core.results.words import interval
 from posteval.core.store import Finding
 
@@ -61,29 +62,42 @@ def _outcomes(run: Run, check: Check, results: Results) -> Iterator[dict[str, An
             continue
         is_change = rule.startswith("max_")
         estimate, bound = delta if is_change else level, -limit if rule == "max_drop" else limit
-        result = _result(estimate, bound, is_floor=rule in ("max_drop", "min"))
+        is_floor = rule in ("max_drop", "min")
+        result = _result(estimate, bound, is_floor=is_floor)
         needed = units_to_settle(estimate, bound) if estimate and result == "unsettled" else None
         seen = f"{check.metric} has no {'change from the baseline' if is_change else 'value'} yet"
         if estimate and estimate.value is not None:
             seen = f"{check.metric} {'changed by' if is_change else 'is'} {interval(estimate, signed=is_change)}"
-        units = run.metric(check.metric).counts
-        ending = {
-            "pass": f"which passes {rule} = {limit:g}.",
-            "fail": f"which fails {rule} = {limit:g}.",
-            "unsettled": f"which can't settle {rule} = {limit:g}."
-            + (f" About {needed:,} {units} would, where there are {estimate.n:,}." if needed and estimate else "")
-            + (f" It takes more than one of the {units} to tell." if estimate and estimate.n == 1 else ""),
-        }
+        units, why = run.metric(check.metric).counts, ""
+        worst = _worst_case(run, check.metric, results, is_change, is_floor) if result == "pass" else None
+        if worst and _result(worst.estimate, bound, is_floor=is_floor) != "pass":
+            result, why = "unsettled", f" {worst.why}"
+        elif needed and estimate:
+            why = f" About {needed:,} {units} would, where there are {estimate.n:,}."
+        elif result == "unsettled" and estimate and estimate.n == 1:
+            why = f" It takes more than one of the {units} to tell."
+        verb = {"pass": "passes", "fail": "fails", "unsettled": "can't settle"}[result]
+        is_settled = result != "unsettled"
+        if not is_settled and check.unsettled == "fail" and results.status != "pending":
+            result, why = "fail", f'{why} The check has unsettled = "fail".'
         yield {
             "metric": check.metric,
             "rule": rule,
             "limit": limit,
             "checkpoint": results.name,
             "result": result,
+            "settled": is_settled,
             "estimate": estimate and estimate.model_dump(),
             "prompts_needed": needed,
-            "message": f"At {results.name}, {seen}, {ending[result]}",
+            "message": f"At {results.name}, {seen}, which {verb} {rule} = {limit:g}.{why}",
         }
+
+
+def _worst_case(run: Run, metric: str, results: Results, is_change: bool, is_floor: bool) -> WorstCase[Estimate] | None:
+    sign = 1 if is_floor else -1
+    if is_change and run.baseline:
+        return worst_difference(run, metric, results, run.baseline, sign)
+    return worst_level(run, metric, results, sign)
 
 
 def _result(estimate: Estimate | None, bound: float, *, is_floor: bool) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from posteval.core.arrays import Floats
 from posteval.core.results.run import Results, Run
 from posteval.core.results.statistics import ALPHA, Difference, unpaired_difference
+from posteval.core.results.unscored import WorstCase, worst_difference, worst_pooled_difference
 
 FEW_PROMPTS = 10
 """With fewer than this a checkpoint, as in a trainer's log of each step, checkpoints are pooled."""
@@ -31,6 +32,8 @@ class Change:
     difference: Difference
     pooled: bool = False
     """The difference is between all checkpoints from `began` on and all before it."""
+    doubt: str | None = None
+    """Why a gain is unsettled: it would not hold if the rows that went unscored had the worst score."""
 
     def summary(self, run: Run) -> dict[str, Any]:
         names = {"began": self.began.name, "at": self.at.name, "since": self.since.name}
@@ -41,12 +44,17 @@ class Change:
 
 
 def changes(run: Run) -> list[Change]:
+    """Those that are settled."""
+    return [change for change in all_changes(run) if not change.doubt]
+
+
+def all_changes(run: Run) -> list[Change]:
     watched = run.catalogue.watched
     return [change for metric in watched for change in changes_of(run, metric.name, metric.sign, ALPHA / len(watched))]
 
 
 def changes_of(run: Run, metric: str, sign: int, alpha: float) -> Iterator[Change]:
-    """At most one gain and one fall."""
+    """At most one fall, one settled gain, and one later gain that is unsettled."""
     series = run.having(metric)
     names = [results.name for results in series]
     if run.baseline and run.baseline.name in names:
@@ -54,35 +62,49 @@ def changes_of(run: Run, metric: str, sign: int, alpha: float) -> Iterator[Chang
     if len(series) < 2:
         return
     if len(series) >= 8 and np.median([len(results.samples[metric]) for results in series]) < FEW_PROMPTS:
-        yield from _pooled(series, metric, sign, alpha)
+        yield from _pooled(run, series, metric, sign, alpha)
         return
     levels = sign * np.array([results.estimates[metric].value for results in series], dtype=np.float64)
 
     def last_beyond_noise(pairs: list[tuple[int, int]], better: bool, threshold: float) -> Change | None:
         def beyond_noise(start: int, end: int) -> Difference | None:
             d = run.difference(metric, series[end], series[start])
-            return (
-                d if d and d.value and d.p is not None and d.p < threshold and (sign * d.value > 0) == better else None
-            )
+            return d if _is_beyond_noise(d, sign if better else -sign, threshold) else None
 
         for start, end in reversed(pairs):
             if d := beyond_noise(start, end):
                 began = start + _step_at(levels[start : end + 1] * (1 if better else -1))
                 while began - 1 > start and beyond_noise(start, began - 1):  # the fit favours the steepest part
                     began -= 1
-                return Change(metric, better, series[began], series[end], series[start], d)
+                doubt = doubt_of(start, end) if better else None
+                return Change(metric, better, series[began], series[end], series[start], d, doubt=doubt)
         return None
+
+    def doubt_of(start: int, end: int) -> str | None:
+        worst = worst_difference(run, metric, series[end], series[start], sign)
+        return _doubt(worst, sign, alpha / (len(series) - 1))
 
     later = range(1, len(series))
     from_start = [(0, end) for end in later]
     # The best so far was picked by looking, so these tests are corrected for every pair that could have been.
     from_best = [(int(levels[:end].argmax()), end) for end in later]
     gain = last_beyond_noise(from_start, True, alpha / len(later))
+    if gain and gain.doubt:
+        yield gain
+        gain = last_beyond_noise([pair for pair in from_start if not doubt_of(*pair)], True, alpha / len(later))
     fall = last_beyond_noise(from_start, False, alpha / len(later))
     # An early dip that has passed must not hide a later fall from the best.
     afterwards = from_best[[results.name for results in series].index(fall.at.name) :] if fall else from_best
     fall = last_beyond_noise(afterwards, False, alpha / (len(series) * len(later))) or fall
     yield from filter(None, (gain, fall))
+
+
+def _is_beyond_noise(d: Difference | None, sign: int, threshold: float) -> bool:
+    return bool(d and d.value and d.p is not None and d.p < threshold and sign * d.value > 0)
+
+
+def _doubt(worst: WorstCase[Difference] | None, sign: int, threshold: float) -> str | None:
+    return worst.why if worst and not _is_beyond_noise(worst.estimate, sign, threshold) else None
 
 
 def _step_at(levels: Floats) -> int:
@@ -101,7 +123,7 @@ def _step_at(levels: Floats) -> int:
     return best_start
 
 
-def _pooled(series: list[Results], metric: str, sign: int, alpha: float) -> Iterator[Change]:
+def _pooled(run: Run, series: list[Results], metric: str, sign: int, alpha: float) -> Iterator[Change]:
     """The split into before and after that differs most, tested against the same search on shuffled orders."""
     values = [results.samples[metric].values for results in series]
     counts = np.array([len(v) for v in values], dtype=np.float64)
@@ -117,6 +139,7 @@ def _pooled(series: list[Results], metric: str, sign: int, alpha: float) -> Iter
         p = (1 + np.count_nonzero(shuffled >= abs(seen[split]) - 1e-12)) / (1 + SHUFFLES)
         if p <= alpha and (seen[split] > 0) == better:
             difference = unpaired_difference(np.concatenate(values[split + 1 :]), np.concatenate(values[: split + 1]))
-            yield Change(
-                metric, better, series[split + 1], series[-1], series[0], difference.model_copy(update={"p": p}), True
-            )
+            later, earlier = series[split + 1 :], series[: split + 1]
+            doubt = _doubt(worst_pooled_difference(run, metric, later, earlier, sign), sign, alpha) if better else None
+            tested = difference.model_copy(update={"p": p})
+            yield Change(metric, better, later[0], later[-1], series[0], tested, pooled=True, doubt=doubt)

@@ -1,24 +1,47 @@
 """Advantages as each trainer computes them, in float64.
 
-A row with no reward at all stays out of its group's statistics, and gets 0. So does every row of a dead
-group, one whose rewards are all equal: exactly 0, where a trainer's float32 may leave noise.
+A row with no reward at all stays out of its group's and its batch's statistics, and gets 0. Under an estimator that
+compares within a group, so does every row of a dead group, one whose rewards are all equal: exactly 0, where a
+trainer's float32 may leave noise.
 """
 
 from collections.abc import Callable, Mapping
 
 import numpy as np
+import pyarrow as pa
 
 from posteval.core.arrays import Flags, Floats, Groups, ratio
 from posteval.core.rewards.stack import Stack
 
 Raw = Mapping[str, Floats]
 
+OPENRLHF_CLIP = 10
+"""The default of OpenRLHF's `reward.clip_range`."""
 
-def advantages(stack: Stack, raw: Raw, groups: Groups) -> Floats:
-    """Each row's advantage under the stack's estimator."""
+
+def advantages(
+    stack: Stack, raw: Raw, groups: Groups, steps: Groups | None = None, tokens: Floats | None = None
+) -> Floats:
+    """Each row's advantage under the stack's estimator.
+
+    Each of `steps` is a batch of its own; without them, all rows are one batch. `tokens` are the completions'
+    lengths, which REINFORCE++ weighs rows by; without them, all rows weigh the same.
+    """
+    if steps is not None and len(steps) > 1:
+        result = np.zeros(len(steps.index))
+        for rows in np.split(np.argsort(steps.index, kind="stable"), np.cumsum(steps.sizes)[:-1]):
+            batch = {name: scores[rows] for name, scores in raw.items()}
+            lengths = None if tokens is None else tokens[rows]
+            result[rows] = advantages(stack, batch, Groups.of(pa.array(groups.index[rows])), tokens=lengths)
+        return result
     if stack.estimator == "gdpo":
         return _gdpo(stack, raw, groups)
-    return np.nan_to_num(ESTIMATORS[stack.estimator](stack.total(raw), groups))
+    total = stack.total(raw)
+    if stack.estimator in BY_TOKEN:
+        return np.nan_to_num(
+            BY_TOKEN[stack.estimator](total, groups, np.ones(len(total)) if tokens is None else tokens)
+        )
+    return np.nan_to_num(ESTIMATORS[stack.estimator](total, groups))
 
 
 def _in_group(r: Floats, groups: Groups, *, ddof: int, eps: float) -> Floats:
@@ -59,6 +82,38 @@ ESTIMATORS: dict[str, Callable[[Floats, Groups], Floats]] = {
     "dr_grpo": lambda r, groups: groups.centred(r),
     "rloo": _rloo,
     "flow_grpo": lambda r, groups: np.clip(groups.centred(r) / (_batch_std(r, ddof=0) + 1e-4), -5, 5),
+}
+
+
+def _token_moments(r: Floats, tokens: Floats) -> tuple[Floats, float, float]:
+    """Where every token carries its row's r: r less the mean, the sum of squares, and the number of tokens."""
+    weights = np.where(np.isnan(r), 0, tokens)
+    if not weights.any() or np.nanmax(r) == np.nanmin(r):
+        return r * 0, 0.0, 0.0
+    centred = r - np.average(np.nan_to_num(r), weights=weights)
+    return centred, float(weights @ np.nan_to_num(centred) ** 2), float(weights.sum())
+
+
+def _whiten_as_verl(r: Floats, tokens: Floats) -> Floats:
+    centred, squares, count = _token_moments(r, tokens)
+    return centred / np.sqrt(squares / max(count - 1, 1) + 1e-8)
+
+
+def _whiten_as_openrlhf(r: Floats, tokens: Floats) -> Floats:
+    centred, squares, count = _token_moments(np.clip(r, -OPENRLHF_CLIP, OPENRLHF_CLIP), tokens)
+    return centred / np.sqrt(max(squares / max(count, 1), 1e-8))
+
+
+def _less_verls_baseline(r: Floats, groups: Groups) -> Floats:
+    return np.where((groups.count(r) == 1)[groups.index], r, groups.centred(r))
+
+
+# REINFORCE++, with no discount and no KL penalty in the reward.
+BY_TOKEN: dict[str, Callable[[Floats, Groups, Floats], Floats]] = {
+    "reinforce_plus_plus": lambda r, groups, tokens: _whiten_as_verl(r, tokens),
+    "reinforce_plus_plus_baseline": lambda r, groups, tokens: _whiten_as_verl(_less_verls_baseline(r, groups), tokens),
+    "openrlhf_reinforce": lambda r, groups, tokens: _whiten_as_openrlhf(r, tokens),
+    "openrlhf_reinforce_baseline": lambda r, groups, tokens: _whiten_as_openrlhf(groups.centred(r), tokens),
 }
 
 

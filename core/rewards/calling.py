@@ -1,4 +1,4 @@
-"""Calling a reward function as TRL or verl would. This runs inside a worker process."""
+"""Calling a reward function as its trainer would. This runs inside a worker process."""
 
 import asyncio
 import inspect
@@ -7,14 +7,15 @@ import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 from posteval.core.errors import InputError
+from posteval.core.rewards.conventions import OPENRLHF, TRL, VERL, Rows, convention_of, trl_arguments
 
 Parameters = Mapping[str, inspect.Parameter]
-Rows = dict[str, list[Any]]
-"""Columns: `prompt`, `completion`, `ground_truth` where there is one, and the input's other fields by name."""
+
+LARGEST_SCORE = 1e18
+"""Beyond this a score's square overflows float32. Such a number is a marker for a failure, not a reward."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,9 @@ class Call:
     """How a function is called."""
 
     convention: str | None = None
-    """"trl" or "verl". None: verl where it has a parameter `solution_str` or `solution_strs`."""
+    """"trl", "verl" or "openrlhf". None: as its parameters show."""
     messages: bool | None = None
-    """Whether completions are message lists. None: as the prompts and the source suggest, if that works."""
+    """Whether completions are message lists. None: as the log and the source suggest, if that works."""
     component: str = "score"
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -36,53 +37,66 @@ class Outcome:
     score: float | None = None
     components: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    apart: bool = False
+    """The function takes a batch, and scored this row without some others of its group."""
+
+
+@dataclass(frozen=True)
+class FailedCall:
+    """A call gave no result for any of its rows."""
+
+    error: str
     stopped: bool = False
-    """The error is a timeout or a crash, which may not come again, rather than an exception."""
+    """Its process was stopped or crashed, which costs far more than an exception."""
+
+
+class MissingArgumentError(InputError):
+    """No row could give it, so there is no use in trying others."""
 
 
 class Caller:
     def __init__(self, function: Callable[..., Any], call: Call) -> None:
         self.call, self.options = call, call.options
-        if _is_a_factory(function, call.options):
+        if call.convention != "openrlhf" and _is_a_factory(function, call.options):
             function, self.options = _made_by(function, call.options), {}
         self.function, self.parameters = function, inspect.signature(function).parameters
-        is_verls = bool({"solution_str", "solution_strs"} & self.parameters.keys())
-        self.is_verl = call.convention == "verl" if call.convention else is_verls
-        self.takes_one_row = self.is_verl and "solution_strs" not in self.parameters
+        self.convention = convention_of(call.convention, self.parameters)
         self.reads_messages = _reads_messages(function)
         self.loop = asyncio.new_event_loop()  # one for all calls: an async client is bound to the first it meets
 
-    def score(self, rows: Rows) -> list[Outcome]:
-        count = len(rows["completion"])
-        if count == 1 or not self.takes_one_row:
-            try:
-                return [self._outcome(result) for result in (self._verl(rows) if self.is_verl else self._trl(rows))]
-            except (Exception, SystemExit) as error:
-                if count == 1:
-                    return [Outcome(error=_traceback(error))]
-        # Row by row: verl's way, and how one bad row is kept from costing a batch its other scores.
-        return [self.score(part(rows, [index]))[0] for index in range(count)]
+    def score(self, rows: Rows) -> list[Outcome] | FailedCall:
+        if not self.convention.takes_one_row:
+            return self._score(rows)
+        results = (self._score(rows.take([index])) for index in range(len(rows)))
+        return [Outcome(error=r.error) if isinstance(r, FailedCall) else r[0] for r in results]
 
-    def _verl(self, rows: Rows) -> list[Any]:
-        records = [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
-        columns = {name: rows[name] for name in ("ground_truth",) if name in rows} | {
-            "data_source": [record.get("data_source") for record in records],
-            "solution_str": rows["completion"],
-            "extra_info": [record.get("extra_info") or record for record in records],
-        }
-        if self.takes_one_row:
-            return [self._invoke({name: column[0] for name, column in columns.items()})]
-        return _one_per_row(self._invoke({f"{name}s": column for name, column in columns.items()}), len(records))
+    def _score(self, rows: Rows) -> list[Outcome] | FailedCall:
+        try:
+            results = self._results(rows)
+        except MissingArgumentError:
+            raise
+        except (Exception, SystemExit) as error:
+            return FailedCall(_traceback(error))
+        return [self._outcome(result) for result in results]
+
+    def _results(self, rows: Rows) -> list[Any]:
+        if self.convention is TRL:
+            return self._trl(rows)
+        arguments = self.convention.arguments(rows)
+        if self.convention is OPENRLHF:
+            return [_openrlhf_result(self._awaited(self.function(*arguments.values(), **self.options)))]
+        result = self._invoke(arguments)
+        return [result] if self.convention is VERL else _one_per_row(result, len(rows))
 
     def _trl(self, rows: Rows) -> list[Any]:
         messages = self.call.messages
         if messages is not None:
             return self._trl_with(rows, messages)
-        messages = self.reads_messages or isinstance(rows["prompt"][0], list)
+        messages = self.reads_messages or any(rows.prompt_messages) or any(rows.turns)
         try:
             return self._trl_with(rows, messages)
         except Exception as first:
-            # TRL logs a conversation as plain text, so a log doesn't say which form the function was given.
+            # TRL used to log a conversation as plain text, so a log doesn't say which form the function was given.
             if not _blames_the_form(first):
                 raise
             try:
@@ -91,40 +105,57 @@ class Caller:
                 raise (first if _blames_the_form(second) else second) from None
 
     def _trl_with(self, rows: Rows, messages: bool) -> list[Any]:
-        prompts, completions = rows["prompt"], rows["completion"]
-        if messages:
-            prompts = [p if isinstance(p, list) else [{"role": "user", "content": p}] for p in prompts]
-            completions = [[{"role": "assistant", "content": text}] for text in completions]
-        results = self._invoke(
-            {name: rows["ground_truth"] for name in ("solution", "answer") if "ground_truth" in rows}
-            | {"completion_ids": None}
-            | {name: column for name, column in rows.items() if name not in ("prompt", "completion")}
-            | {"prompts": prompts, "completions": completions, "log_extra": _ignore, "log_metric": _ignore}
-            | {"trainer_state": SimpleNamespace(global_step=rows["step"][0]) if "step" in rows else None}
-        )
-        return _one_per_row(results, len(completions))
+        return _one_per_row(self._invoke(trl_arguments(rows, messages)), len(rows))
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
         for name in _required(self.parameters):
             if name not in arguments and name not in self.options:
-                raise ValueError(
-                    f"it takes {name!r}, which the shards don't have. Map or `join` it under [shards], or give it in "
-                    f"`options`. In {'verl' if self.is_verl else 'TRL'}'s convention it can take {', '.join(arguments)}"
+                raise MissingArgumentError(
+                    f"it takes {name!r}, which the shards don't have. Name the dataset under [data], map the field "
+                    f"under [shards], or give it in `options`. In {self.convention.trainer}'s convention it can take "
+                    f"{', '.join(arguments)}."
                 )
         if not _takes_any_keyword(self.parameters):
             arguments = {name: value for name, value in arguments.items() if name in self.parameters}
-        result = self.function(**arguments | self.options)
+        return self._awaited(self.function(**arguments | self.options))
+
+    def _awaited(self, result: Any) -> Any:
         return self.loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
     def _outcome(self, result: Any) -> Outcome:
-        if not isinstance(result, dict):
-            return Outcome(_number(result))
-        if self.call.component not in result:
-            raise ValueError(f"it returned {', '.join(map(str, result))}, but no {self.call.component!r}")
-        plain = {str(key): value.tolist() if hasattr(value, "tolist") else value for key, value in result.items()}
-        numbers = {k: float(v) for k, v in plain.items() if isinstance(v, int | float) and math.isfinite(v)}
-        numbers.pop(self.call.component, None)
-        return Outcome(_number(result[self.call.component]), numbers)
+        """A bad value is an error of its own row, and costs the call's other rows nothing."""
+        component = self.call.component
+        try:
+            if not isinstance(result, dict):
+                return Outcome(_number(result))
+            if component not in result:
+                raise ValueError(f"it returned {', '.join(map(str, result))}, but no {component!r}")
+            plain = {str(key): _plain(value) for key, value in result.items() if key != component}
+            numbers = {k: float(v) for k, v in plain.items() if isinstance(v, int | float) and abs(v) <= LARGEST_SCORE}
+            return Outcome(_number(result[component]), numbers)
+        except Exception as error:
+            return Outcome(error=_traceback(error))
+
+
+def _openrlhf_result(result: Any) -> Any:
+    """One row's. OpenRLHF trains on `rewards`; `scores` and `extra_logs` are only logged."""
+    if not isinstance(result, dict):  # as its older versions took it
+        return _only(result)
+    if "rewards" not in result:
+        raise ValueError(f"it returned {', '.join(map(str, result))}, but no 'rewards'")
+    logged = (result.get("extra_logs") or {}) | {name: result[name] for name in ("scores",) if name in result}
+    first = {name: v[0] if isinstance(v := _plain(value), list) and v else v for name, value in logged.items()}
+    return first | {"score": _only(result["rewards"])}
+
+
+def _only(result: Any) -> Any:
+    result = _plain(result)
+    return _one_per_row(result, 1)[0] if isinstance(result, list | tuple) else result
+
+
+def _plain(value: Any) -> Any:
+    """An array or a tensor as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _required(parameters: Parameters) -> list[str]:
@@ -139,7 +170,8 @@ def _takes_any_keyword(parameters: Parameters) -> bool:
 def _is_a_factory(function: Callable[..., Any], options: dict[str, Any]) -> bool:
     """A class, or a function that takes settings and no rows, as open-r1's `get_…_reward` do."""
     parameters = inspect.signature(function).parameters
-    takes_rows = _takes_any_keyword(parameters) or {"completions", "solution_str", "solution_strs"} & parameters.keys()
+    of_rows = {"completions", "completion_ids", "solution_str", "solution_strs", "queries"}
+    takes_rows = _takes_any_keyword(parameters) or of_rows & parameters.keys()
     return inspect.isclass(function) or (not takes_rows and set(_required(parameters)) <= options.keys())
 
 
@@ -168,7 +200,7 @@ def _blames_the_form(error: Exception) -> bool:
 
 
 def _one_per_row(results: Any, count: int) -> list[Any]:
-    results = results.tolist() if hasattr(results, "tolist") else results
+    results = _plain(results)
     if isinstance(results, str | dict) or not isinstance(results, Iterable):
         raise ValueError(f"it returned a {type(results).__name__}, where the trainer takes a list with a score per row")
     if len(results := list(results)) != count:
@@ -176,20 +208,18 @@ def _one_per_row(results: Any, count: int) -> list[Any]:
     return results
 
 
-def part(rows: Rows, indices: Iterable[int]) -> Rows:
-    return {name: [column[index] for index in indices] for name, column in rows.items()}
-
-
 def _number(result: Any) -> float | None:
     if result is None or math.isnan(number := float(result)):
         return None
     if math.isinf(number):
         raise ValueError(f"it returned {number}")
+    if abs(number) > LARGEST_SCORE:
+        raise ValueError(too_large(number))
     return number
 
 
-def _ignore(*arguments: Any, **keywords: Any) -> None:
-    """Stands in for the trainer's loggers."""
+def too_large(score: float) -> str:
+    return f"its score is {score:g}, which is too large to average. For a row that can't be scored, give None"
 
 
 def _traceback(error: BaseException) -> str:

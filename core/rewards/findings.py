@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from posteval.core.arrays import Groups, floats
-from posteval.core.results.changes import Change, changes
+from posteval.core.results.changes import Change, all_changes, changes
 from posteval.core.results.run import Results, Run
 from posteval.core.results.statistics import ALPHA, Difference, Sample, difference
 from posteval.core.results.words import interval, number
+from posteval.core.rewards.remarks import describe_join
 from posteval.core.rewards.scores import SCORES, WELL_FORMED
 from posteval.core.rewards.settings import RewardsConfig
 from posteval.core.store import Finding
@@ -22,11 +23,51 @@ def constant_rewards(run: Run[RewardsConfig]) -> Iterator[Finding]:
     scored = [results.artifacts["scores"] for results in run.parts if "scores" in results.artifacts]
     rows = sum(scores.manifest.rows["scores.parquet"] for scores in scored)
     for reward in run.config.rewards if rows >= ENOUGH_ROWS else ():
+        if all(_is_left_unscored(reward.name, results) for results in run.parts):
+            continue
         seen = {bound for scores in scored for bound in scores.facts["ranges"].get(reward.name, ())}
         if len(seen) < 2:
             is_what = f"is {number(seen.pop())} on" if seen else "has no score on"
             message = f"{reward.name} {is_what} all {rows:,} rollouts, so it teaches nothing. Check that it reads them."
             yield Finding(code="constant_reward", message=message, metric=f"reward/{reward.name}")
+
+
+def _is_left_unscored(name: str, results: Results) -> bool:
+    """For lack of its logged column, or of its rows in the dataset. Both are reported as such."""
+    scores = results.artifacts.get(f"reward/{name}")
+    facts = scores.facts if scores else {}
+    return not scores or "unmatched" in facts or ("absent" in facts and "logged" not in facts)
+
+
+def unsettled_gains(run: Run[RewardsConfig]) -> Iterator[Finding]:
+    if not any(name.startswith("missing/") for results in run.checkpoints for name in results.samples):
+        return
+    for gain in (change for change in all_changes(run) if change.doubt):
+        against = f"from {gain.began.name} on" if gain.pooled else f"at {gain.at.name} against {gain.since.name}"
+        message = f"The gain in {gain.metric} {against}, {interval(gain.difference, signed=True)}, is unsettled."
+        yield Finding(
+            code="gain_unsettled", checkpoint=gain.at.name, message=f"{message} {gain.doubt}", metric=gain.metric
+        )
+
+
+def unused_dataset(run: Run[RewardsConfig]) -> Iterator[Finding]:
+    """A dataset that matches no prompt of the run. Where a reward needed it, that reward has said so."""
+    artifacts = [results.artifacts for results in (*run.checkpoints, *run.log)]
+    joins = [own["data"].facts["data"] for own in artifacts if "data" in own]
+    is_reported = any("unmatched" in artifact.facts for own in artifacts for artifact in own.values())
+    if joins and all(join["no_row"] == join["prompts"] for join in joins) and not is_reported:
+        yield Finding(code="unmatched_prompts", message=f"The dataset is of no use. {describe_join(joins[0])}")
+
+
+def absent_columns(run: Run[RewardsConfig]) -> Iterator[Finding]:
+    """One kind of file may lack a reward's column. If all of them do, its name is wrong."""
+    for reward in (reward for reward in run.config.rewards if reward.column):
+        slot = f"reward/{reward.name}"
+        stored = [r.artifacts[slot].facts for r in (*run.log, *run.checkpoints) if slot in r.artifacts]
+        if stored and all("absent" in facts for facts in stored):
+            effect = "so it has no scores" if reward.is_only_logged else "so its function scored every row"
+            message = f"No file has the column of {reward.name}, {effect}. {stored[0]['absent']}"
+            yield Finding(code="absent_column", message=message, metric=slot)
 
 
 def assumed_directions(run: Run[RewardsConfig]) -> Iterator[str]:

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from posteval.core.arrays import Groups, floats
 from posteval.core.rewards import temporal
 from posteval.core.rewards.answers import RULES
-from posteval.core.rewards.built_in import SCORERS, answer_rules, read
+from posteval.core.rewards.built_in import NEED_TRUTH, SCORERS, answer_rules, read
+from posteval.core.rewards.dataset import unmatched_rows
 from posteval.core.rewards.raw import score_table, write_raw_scores
 from posteval.core.rewards.text_features import GROUNDING, require_truth
 from posteval.core.rollouts.table import batches, read_columns
@@ -29,7 +30,9 @@ def pick_temporal(rollouts: Artifact, text: Artifact, name: str, out: Draft) -> 
     if name == "iou":
         # An IoU of exactly 0.5 can come out of floats a hair short.
         columns |= {f"recall@{at}": np.where(np.isnan(scores), np.nan, scores >= at - 1e-9) for at in RECALL_AT}
-    write_raw_scores(out, rollouts, score_table(columns), f"it has more than {temporal.MAX_INTERVALS:,} intervals")
+    unmatched = unmatched_rows(rollouts, ["ground_truth"])
+    reason = f"it has more than {temporal.MAX_INTERVALS:,} intervals"
+    write_raw_scores(out, rollouts, score_table(columns), reason, unmatched=unmatched)
 
 
 def score_built_in(rollouts: Artifact, use: str, options: Section, out: Draft) -> None:
@@ -37,7 +40,8 @@ def score_built_in(rollouts: Artifact, use: str, options: Section, out: Draft) -
     parts = batches(rollouts, ["prompt", "completion", "ground_truth"])
     scored = (score_table(SCORERS[use](rows, options)) for rows in parts)
     reason = _WHY_UNSCORED.get(use, "it has no ground truth")
-    write_raw_scores(out, rollouts, pa.concat_tables(scored), reason, name=use)
+    unmatched = unmatched_rows(rollouts, ["ground_truth"]) if use.startswith(NEED_TRUTH) else None
+    write_raw_scores(out, rollouts, pa.concat_tables(scored), reason, name=use, unmatched=unmatched)
 
 
 def measure_answer_rules(rollouts: Artifact, rewards: Sequence[str], out: Draft) -> None:

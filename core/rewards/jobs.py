@@ -1,46 +1,79 @@
 """Score rewards. Each reward's raw scores are an artifact of their own, which no weight, gate or name enters."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
+from posteval.core.errors import InputError
 from posteval.core.plan import CheckpointPlan, Plan
-from posteval.core.rewards.calling import Call
-from posteval.core.rewards.grading import IN_WORKERS, RawScores, plan_built_in
+from posteval.core.rewards.function_jobs import plan_function
+from posteval.core.rewards.grading import RawScores, plan_built_in
 from posteval.core.rewards.model_reward import model_reward
 from posteval.core.rewards.options import BUILT_IN
 from posteval.core.rewards.settings import Reward, RewardsConfig
 from posteval.core.rewards.stack import Stack
-from posteval.core.rewards.text import plan_text
-from posteval.core.store import Draft, Job, Store
-from posteval.core.user_code import UserFunction
+from posteval.core.rewards.text import plan_text, temporal_name
+from posteval.core.store import Draft, Job, Source, Store
+from posteval.core.store.sources import files_at
+
+
+@dataclass(frozen=True, eq=False)
+class JoinData(Job):
+    kind = "joined"
+    step = "load"
+
+    rollouts: Job
+    files: tuple[Source, ...]
+    prompt: str | None
+    ground_truth: str | None
+
+    def build(self, store: Store, out: Draft) -> None:
+        from posteval.core.rewards.dataset import join_dataset
+
+        join_dataset(store.open(self.rollouts), self.files, self.prompt, self.ground_truth, out)
 
 
 @dataclass(frozen=True, eq=False)
 class LoggedReward(RawScores):
+    version = 2
+
     column: str
+    required: bool
+    """Whether rollouts that lack the column are an error."""
 
     def build(self, store: Store, out: Draft) -> None:
-        from posteval.core.rewards.raw import read_logged
+        from posteval.core.rewards.logged import write_logged
 
-        read_logged(store.open(self.rollouts), self.column, out)
+        write_logged(store.open(self.rollouts), self.column, out, required=self.required)
 
 
 @dataclass(frozen=True, eq=False)
-class FunctionReward(RawScores):
-    function: UserFunction
-    call: Call
-    timeout: float
-    workers: int = field(compare=False)
+class LoggedFirst(RawScores):
+    """A reward with both `column` and `use`."""
+
+    logged: str
+    computed: Job
+
+    @cached_property
+    def needs(self) -> tuple[Job, ...]:
+        """Not `computed` itself: where that fails, the log's scores still stand."""
+        return (self.rollouts, *self.computed.needs)
 
     def build(self, store: Store, out: Draft) -> None:
-        from posteval.core.rewards.raw import score_function
+        from posteval.core.rewards.logged import write_logged_first
 
-        score_function(store.open(self.rollouts), self.function, self.call, self.timeout, self.workers, out)
+        try:
+            computed = store.make(self.computed)
+        except InputError as error:
+            write_logged_first(store.open(self.rollouts), self.logged, error, out)
+        else:
+            write_logged_first(store.open(self.rollouts), self.logged, computed, out)
 
 
 @dataclass(frozen=True, eq=False)
 class Scores(Job):
     kind = "scores"
     step = "score"
+    version = 2
     shows = {"scores": "scores.parquet"}
 
     rollouts: Job
@@ -48,38 +81,54 @@ class Scores(Job):
     rewards: tuple[tuple[str, Job], ...]
     stack: Stack
     breakdown: tuple[str, ...]
+    joined: Job | None
 
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.rewards.scores import write_scores
 
         rewards = {name: store.open(job) for name, job in self.rewards}
-        write_scores(store.open(self.rollouts), store.open(self.features), rewards, self.stack, self.breakdown, out)
+        rollouts, joined = store.open(self.rollouts), store.open(self.joined) if self.joined else None
+        write_scores(rollouts, store.open(self.features), rewards, self.stack, self.breakdown, joined, out)
+
+
+def plan_data(plan: Plan[RewardsConfig], checkpoint: CheckpointPlan) -> None:
+    """The slot "data" has the rollouts with the dataset's columns, for whatever needs a ground truth."""
+    data, rollouts = plan.config.data, checkpoint.jobs.get("rollouts")
+    if data and rollouts:
+        checkpoint.add("data", JoinData(rollouts, files_at(plan.digests, data.file), data.prompt, data.ground_truth))
 
 
 def plan_scores(plan: Plan[RewardsConfig], checkpoint: CheckpointPlan) -> None:
-    config, rollouts = plan.config, checkpoint.jobs.get("rollouts")
+    config, rollouts, joined = plan.config, checkpoint.jobs.get("rollouts"), checkpoint.jobs.get("data")
     if rollouts is None:
         return
-    features = checkpoint.add("features", plan_text(plan, rollouts))
-    rewards = [(r.name, checkpoint.add(f"reward/{r.name}", _raw_scores(plan, r, rollouts))) for r in config.rewards]
+    # The temporal rewards are worked out along with the features.
+    read = joined if joined and any(map(temporal_name, config.rewards)) else rollouts
+    features = checkpoint.add("features", plan_text(plan, read))
+    rewards = [(r.name, checkpoint.add(f"reward/{r.name}", _own_scores(plan, r, checkpoint))) for r in config.rewards]
     if rewards:
         breakdown = config.shards_of(checkpoint.split).breakdown
-        checkpoint.add("scores", Scores(rollouts, features, tuple(rewards), config.stack, breakdown))
+        checkpoint.add("scores", Scores(rollouts, features, tuple(rewards), config.stack, breakdown, joined))
 
 
 def plan_raw_scores(plan: Plan[RewardsConfig], rollouts: Job) -> dict[str, Job]:
-    """Jobs that score any rollouts table, such as a made-up one. A logged column can't, and is left out."""
-    return {reward.name: _raw_scores(plan, reward, rollouts) for reward in plan.config.rewards if not reward.column}
+    """Jobs that score any rollouts table, such as a made-up one. A reward that is only logged can't."""
+    rewards = (reward for reward in plan.config.rewards if not reward.is_only_logged)
+    return {reward.name: _computed(plan, reward, rollouts, None) for reward in rewards}
 
 
-def _raw_scores(plan: Plan[RewardsConfig], reward: Reward, rollouts: Job) -> Job:
-    use = reward.use
-    if reward.column:
-        return LoggedReward(rollouts, reward.column)
-    if use is None:
+def _own_scores(plan: Plan[RewardsConfig], reward: Reward, checkpoint: CheckpointPlan) -> Job:
+    rollouts = checkpoint.jobs["rollouts"]
+    if reward.column and reward.is_only_logged:
+        # It may be a column of the training log alone, or of the evaluation rollouts alone.
+        return LoggedReward(rollouts, reward.column, required=not (plan.config.training and plan.config.checkpoints))
+    computed = _computed(plan, reward, rollouts if reward.model else checkpoint.jobs.get("data", rollouts), checkpoint)
+    return LoggedFirst(rollouts, reward.column, computed) if reward.column else computed
+
+
+def _computed(plan: Plan[RewardsConfig], reward: Reward, rollouts: Job, checkpoint: CheckpointPlan | None) -> Job:
+    if reward.use is None:
         return model_reward(plan, reward, rollouts)
-    if use in BUILT_IN and (graded := plan_built_in(plan, reward, rollouts)):
+    if reward.use in BUILT_IN and (graded := plan_built_in(plan, reward, rollouts)):
         return graded
-    use = IN_WORKERS.get(use, use)
-    call = Call(reward.convention, reward.messages, reward.component, reward.options)
-    return FunctionReward(rollouts, plan.function(use), call, reward.timeout, plan.config.execution.workers)
+    return plan_function(plan, reward, rollouts, checkpoint)

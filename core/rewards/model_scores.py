@@ -16,6 +16,7 @@ from posteval.core.models.settings import Pooling, RewardOptions
 from posteval.core.models.text import BLOCK_TEXTS, TextRunner, predicts_tokens, require_token_input
 from posteval.core.models.tokenizer import Text, Tokenizer, as_messages, is_conversation, plain_text
 from posteval.core.models.weights import load_graph
+from posteval.core.rewards.raw import write_raw_scores
 from posteval.core.rollouts.table import batches, values
 from posteval.core.store import Artifact, Draft, Store
 
@@ -97,7 +98,7 @@ def write_model_reward(store: Store, model: Model, rollouts: Artifact, options: 
     for table in batches(rollouts, ["sample_id", "rollout", "prompt", "completion"]):
         for start in range(0, len(table), BLOCK_TEXTS):
             scores.append(_score_rows(scorer, table.slice(start, BLOCK_TEXTS)))
-    out.write_table("reward.parquet", pa.table({"score": nullable(np.concatenate(scores))}))
+    write_raw_scores(out, rollouts, pa.table({"score": nullable(np.concatenate(scores))}), None)
     out.device = scorer.runner.session.device
     out.facts["provider"] = scorer.runner.session.provider
     out.notes += scorer.runner.notes(scorer.lengths)

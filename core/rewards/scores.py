@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 from posteval.core.arrays import Flags, Floats, Groups, floats, nullable
 from posteval.core.errors import InputError
 from posteval.core.results.statistics import pass_at_k
-from posteval.core.rewards.advantages import advantages, dead_groups, phantom_groups, variance_shares
+from posteval.core.rewards.advantages import BY_TOKEN, advantages, dead_groups, phantom_groups, variance_shares
 from posteval.core.rewards.answers import RULES
+from posteval.core.rewards.calls import groups_and_steps
+from posteval.core.rewards.remarks import remark_on, remark_on_failed_rollouts
 from posteval.core.rewards.stack import Stack
 from posteval.core.rewards.text_features import text_measures, well_formed_rows
 from posteval.core.rollouts.columns import field_numbers, field_values, input_columns
-from posteval.core.rollouts.table import ROLLOUTS
+from posteval.core.rollouts.table import ROLLOUTS, read_columns
 from posteval.core.store import Artifact, Draft
 
 SCORES = "scores.parquet"
@@ -30,10 +32,12 @@ def write_scores(
     rewards: Mapping[str, Artifact],
     stack: Stack,
     breakdown: Sequence[str],
+    joined: Artifact | None,
     out: Draft,
 ) -> None:
     rows = rollouts.table(ROLLOUTS, ["sample_id", "rollout", "parse_failed"])
-    groups = Groups.of(rows["sample_id"])
+    groups, steps = groups_and_steps(rollouts)
+    failed = remark_on_failed_rollouts(rollouts, out)
     text = features.table("features.parquet")
     well_formed = well_formed_rows(text, rows)
     # The usual size, so that a few padding duplicates among single rollouts don't pass for groups.
@@ -44,9 +48,9 @@ def write_scores(
         table = reward.table("reward.parquet")
         raw[name] = floats(table["score"])
         measures.update(_reward_measures(name, table, groups, group_size))
-        _report_missing(name, reward, len(rows), out)
+        remark_on(name, reward, len(rows), failed, joined, out)
     total = stack.total(raw)
-    measures["reward/total"] = groups.mean(total)
+    measures.update(_means("total", total, groups))
     if group_size > 1:
         measures.update(_group_measures(total, groups))
     if group_size > 1 and len(raw) > 1:
@@ -55,10 +59,15 @@ def write_scores(
     subsets = dict(_subsets(rollouts, breakdown)) | ({} if well_formed.all() else {WELL_FORMED: well_formed})
     for label, chosen in subsets.items():
         for name, scores in (raw | {"total": total}).items() if chosen.any() else ():
-            measures[f"reward/{name}{label}"] = groups.mean(np.where(chosen, scores, np.nan))
+            measures.update(_means(name + label, scores, groups, chosen))
+    if rollouts.manifest.kind == "log":  # a window pools several parts, and must count those with nothing missing too
+        for metric in [metric for metric in measures if metric.startswith("reward/") and not metric.endswith("]")]:
+            measures.setdefault(f"missing/{metric.removeprefix('reward/')}", np.zeros(len(groups)))
     out.write_measures("prompts", groups.names, measures)
 
-    columns = raw | {"total": total, "advantage": advantages(stack, raw, groups)}
+    tokens = _token_counts(rollouts, text, out) if stack.estimator in BY_TOKEN else None
+    advantage = advantages(stack, raw, groups, Groups.of(pa.array(steps)), tokens)
+    columns = raw | {"total": total, "advantage": advantage}
     identity = {"sample_id": rows["sample_id"], "rollout": rows["rollout"]}
     out.write_table(SCORES, pa.table(identity | {name: nullable(values) for name, values in columns.items()}))
     if rollouts.facts.get("format") == "trl" and "advantage" in input_columns(rollouts):
@@ -74,16 +83,44 @@ def write_scores(
         unscored_rows=int(np.isnan(total).sum()),
         dead_groups=int(dead_groups(total, groups).sum()),
         phantom_groups=int(phantom_groups(total, groups).sum()),
-        ranges={n: [np.nanmin(s).item(), np.nanmax(s).item()] for n, s in raw.items() if not np.isnan(s).all()},
+        ranges={
+            name: [np.nanmin(scores).item(), np.nanmax(scores).item()]
+            for name, scores in (raw | {"total": total}).items()
+            if not np.isnan(scores).all()
+        },
+        weights=dict(stack.weights),
+        failed=_failed_shares(rewards, failed),
     )
+
+
+def _failed_shares(rewards: Mapping[str, Artifact], failed_rollouts: int) -> dict[str, float]:
+    """Of each reward's missing scores, the share that is a failure of the rollout or of the function."""
+    shares = {}
+    for name, reward in rewards.items():
+        if missing := reward.facts.get("missing"):
+            errors = reward.facts.get("errors", 0) if "to_retry" in reward.facts else 0
+            shares[name] = (errors + failed_rollouts) / missing
+    return shares | {"total": max(shares.values(), default=0)}
+
+
+def _token_counts(rollouts: Artifact, text: pa.Table, out: Draft) -> Floats:
+    counts = floats(read_columns(rollouts, ["completion_tokens"])["completion_tokens"])
+    if not np.isnan(counts).any():
+        return counts
+    out.notes.append("REINFORCE++ weighs rollouts by their tokens. These have no token counts, so characters stand in.")
+    return floats(text["length"]) + 1  # an empty completion still has its end-of-text token
+
+
+def _means(name: str, scores: Floats, groups: Groups, chosen: Flags | bool = True) -> Measures:
+    yield f"reward/{name}", groups.mean(np.where(chosen, scores, np.nan))
+    if (missing := np.isnan(scores) & chosen).any():
+        yield f"missing/{name}", groups.mean(np.where(chosen, missing, np.nan))
 
 
 def _reward_measures(name: str, table: pa.Table, groups: Groups, group_size: int) -> Measures:
     scores = floats(table["score"])
     missing = np.isnan(scores)
-    yield f"reward/{name}", groups.mean(scores)
-    if missing.any():
-        yield f"missing/{name}", groups.mean(missing.astype(np.float64))
+    yield from _means(name, scores, groups)
     if not missing.all() and ((scores == 0) | (scores == 1) | missing).all():
         right = groups.sum(scores).astype(np.int64)
         for k in sorted({2**power for power in range(group_size.bit_length())} | {group_size}):
@@ -115,13 +152,3 @@ def _subsets(rollouts: Artifact, breakdown: Sequence[str]) -> Iterator[tuple[str
             )
         for label, index in sorted((label, index) for index, label in enumerate(subsets.names.to_pylist())):
             yield f"[{path}={label}]", subsets.index == index
-
-
-def _report_missing(name: str, reward: Artifact, rows: int, out: Draft) -> None:
-    errors, missing = reward.facts.get("errors", 0), reward.facts.get("missing", 0)
-    if errors:
-        cause = reward.facts["first_error"].strip().splitlines()[-1].rstrip(".")
-        message = f"{name} could not score {errors} of {rows} rows, which count as missing. The first is"
-        out.find("reward_errors", f"{message} {reward.facts['first_at']}: {cause}.", f"missing/{name}")
-    if missing > errors:
-        out.notes.append(f"{name} has no score for {missing - errors} of {rows} rows. They add 0 to the total.")

@@ -1,16 +1,33 @@
-"""[[rewards]], [advantage] and [stacks.*]: what is scored, and how the scores are summed."""
+"""[[rewards]], [data], [advantage] and [stacks.*]: what is scored, and how the scores are summed."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from posteval.core.errors import InputError, suggest
+from posteval.core.models.settings import ModelsConfig
 from posteval.core.rewards.options import BUILT_IN, GRADERS
 from posteval.core.rewards.stack import Stack
-from posteval.core.settings import Better, Section, config_folder, locate
+from posteval.core.settings import Better, Location, Section, config_folder, locate
 from posteval.core.training.settings import TrainingConfig
 
-Estimator = Literal["trl", "trl_batch", "population", "verl", "openrlhf", "dr_grpo", "rloo", "gdpo", "flow_grpo"]
+Estimator = Literal[
+    "trl",
+    "trl_batch",
+    "population",
+    "verl",
+    "openrlhf",
+    "dr_grpo",
+    "rloo",
+    "gdpo",
+    "flow_grpo",
+    "reinforce_plus_plus",
+    "reinforce_plus_plus_baseline",
+    "openrlhf_reinforce",
+    "openrlhf_reinforce_baseline",
+]
+Files = Annotated[tuple[Location, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+"""One or several, each a file, a folder or a glob."""
 
 SCORES_COLUMNS = ("sample_id", "rollout", "total", "advantage")
 
@@ -25,9 +42,20 @@ class Reward(Section):
     better: Better | None = None
     options: dict[str, Any] = Field(default_factory=dict)
     timeout: float = Field(default=60.0, gt=0)
-    convention: Literal["trl", "verl"] | None = None
+    convention: Literal["trl", "verl", "openrlhf"] | None = None
     messages: bool | None = None
     component: str = "score"
+    files: Files = ()
+    """The data files that its function reads. Editing one scores it again, as does a new `version`."""
+    version: str | int | float | None = None
+    memory_gb: float | None = Field(default=None, gt=0)
+    compare_rows: int = Field(default=1_000, ge=0)
+    """With both `column` and `use`: on how many logged rows of a checkpoint the two are compared."""
+
+    @property
+    def is_only_logged(self) -> bool:
+        """Nothing can score a completion that the log doesn't have."""
+        return self.use is None and self.model is None
 
     @property
     def direction(self) -> Better:
@@ -58,14 +86,26 @@ class Reward(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if sum(source is not None for source in (self.use, self.column, self.model)) != 1:
-            raise ValueError(f"reward {self.name!r} needs exactly one of `use`, `column` and `model`")
+        if (self.model is None) == (self.use is None and self.column is None):
+            raise ValueError(
+                f"reward {self.name!r} needs exactly one of `use`, `column` and `model`, or both `column` and `use`"
+            )
+        if (self.files or self.version is not None) and not self.use:
+            raise ValueError(f"reward {self.name!r} has `files` or `version`, which are for a function in `use`")
         if self.use and ":" not in self.use:
             if self.use not in BUILT_IN:
                 own = "Your own is written 'file.py:function'."
                 raise ValueError(f"no built-in reward is named {self.use!r}. {suggest(self.use, BUILT_IN)} {own}")
             BUILT_IN[self.use].model_validate(self.options)
         return self
+
+
+class Data(Section):
+    """The dataset that the prompts come from. Its columns are joined to the rollouts by their prompts."""
+
+    file: Files = Field(min_length=1)
+    prompt: str | None = None
+    ground_truth: str | None = None
 
 
 class Advantage(Section):
@@ -80,8 +120,9 @@ class WhatIf(Section):
     estimator: Estimator | None = None
 
 
-class RewardsConfig(TrainingConfig):
+class RewardsConfig(TrainingConfig, ModelsConfig):
     rewards: tuple[Reward, ...] = ()
+    data: Data | None = None
     advantage: Advantage = Advantage()
     stacks: dict[str, WhatIf] = Field(default_factory=dict)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from posteval.core.results.declarations import GROUPS, ROLLOUTS, TOTAL, FindingKind, Metric, absolute, relative, share
 from posteval.core.rewards.grading import GRADING_METRICS, plan_answer_rules
-from posteval.core.rewards.jobs import plan_scores
+from posteval.core.rewards.jobs import plan_data, plan_scores
 from posteval.core.rewards.settings import RewardsConfig
 from posteval.core.rewards.text import TEXT_METRICS
 from posteval.core.step_definition import Step
@@ -34,6 +34,7 @@ METRICS = (
         "as its reward",
         meaning="The chance that at least one of k rollouts scores 1.",
     ),
+    share("missing/total", "Rollouts that no reward scored", ROLLOUTS, "lower"),
     share("missing/{reward}", "Rollouts that {reward} didn't score", ROLLOUTS, "lower"),
     Metric("component.{component}/{reward}", "{component}, as {reward} returns it", "mean", "neither", relative(0.05)),
     share(
@@ -68,7 +69,17 @@ METRICS = (
 FINDINGS = (
     FindingKind("constant_reward", "A reward never varies", rank=110),
     FindingKind("format_gain", "A gain comes from format alone", rank=120, has_onset=True),
+    FindingKind(
+        "gain_unsettled",
+        "A gain may come from unscored rollouts",
+        rank=125,
+        fault="its gain may come from the rollouts that went unscored",
+    ),
+    FindingKind("rollout_errors", "Some rollouts ended in an error", rank=220),
+    FindingKind("reward_mismatch", "A reward function differs from its log", rank=225),
     FindingKind("reward_errors", "A reward raised errors", rank=230),
+    FindingKind("unmatched_prompts", "Prompts are not in the dataset", rank=235),
+    FindingKind("absent_column", "A logged reward is in no file", rank=236),
     FindingKind("bad_ground_truth", "A ground truth is invalid", rank=280),
 )
 
@@ -83,17 +94,16 @@ def _reporting() -> Reporting:
     from posteval.core.results.sections import Reporting
     from posteval.core.rewards import findings, section
 
-    detectors = [findings.gains_from_format, findings.constant_rewards]
-    return Reporting(
-        detectors, [section.REWARDS], training_detectors=[findings.constant_rewards], notes=findings.assumed_directions
-    )
+    of_both = [findings.unsettled_gains, findings.constant_rewards]
+    detectors = [findings.gains_from_format, findings.unused_dataset, findings.absent_columns, *of_both]
+    return Reporting(detectors, [section.REWARDS], training_detectors=of_both, notes=findings.assumed_directions)
 
 
 STEP = Step(
     "rewards",
     RewardsConfig,
-    plan_each=[plan_scores, plan_answer_rules],
-    plan_log=[plan_scores],
+    plan_each=[plan_data, plan_scores, plan_answer_rules],
+    plan_log=[plan_data, plan_scores],
     metrics=METRICS,
     findings=FINDINGS,
     watched=_watched,

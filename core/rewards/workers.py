@@ -1,8 +1,8 @@
 """Worker processes for users' reward functions.
 
-A process can be killed when a function hangs, survives as ours does not if it crashes, and gives it a main
-thread, which SIGALRM needs. Workers are plain subprocesses: multiprocessing would import the caller's script
-again, and is barred inside Dask's daemonic workers.
+A process can be killed when its function hangs, prints without end or eats memory. It can crash without taking the
+run along, and it gives the function a main thread, which SIGALRM needs. Workers are plain subprocesses:
+multiprocessing would import the caller's script again, and is barred inside Dask's daemonic workers.
 """
 
 import atexit
@@ -10,24 +10,24 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from typing import Any
 
 from posteval.core.errors import InputError
-from posteval.core.rewards.calling import Call, Caller, Outcome, Rows, part
+from posteval.core.rewards.calling import Call, Caller, FailedCall, Outcome
+from posteval.core.rewards.conventions import Rows
+from posteval.core.rewards.limits import Limits, Watch
 from posteval.core.user_code import UserFunction
 
 IMPORT_SECONDS = 600
+WATCH_SECONDS = 0.05
+KEPT_OUTPUT_BYTES = 2_000
 MOST_IDLE = 16
-
-
-class Stopped(Exception):
-    """The worker hung or died, and is gone."""
 
 
 class Worker:
@@ -36,20 +36,38 @@ class Worker:
     def __init__(self, function: UserFunction, call: Call) -> None:
         self.function, self.call = function, call
         self.process: subprocess.Popen[bytes] | None = None
-        self.takes_one_row = False
+        self.parameters: list[str] = []
+        """The function's, once it has started."""
 
-    def score(self, rows: Rows, timeout: float) -> Iterator[Outcome]:
-        count = len(rows["completion"])
-        if self.process is None or self.process.poll() is not None:
-            self._start()
-        try:
-            yield from self._ask(rows, timeout)
-        except Stopped as stopped:
-            if count == 1:
-                yield Outcome(error=str(stopped), stopped=True)
-                return
-            for index in range(count):  # find the row to blame
-                yield from self.score(part(rows, [index]), timeout)
+    def start(self, limits: Limits) -> None:
+        if self.process is not None and self.process.poll() is None:
+            return
+        self.stop()
+        self.connection, theirs = Pipe()
+        self.output, their_output = os.pipe()
+        with theirs, os.fdopen(their_output, "wb") as printing:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=printing,
+                stderr=printing,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        reply = self._ask((self.function, self.call), Limits(IMPORT_SECONDS, limits.memory_gb))
+        if isinstance(reply, FailedCall):
+            reply = InputError(f"{self.function} can't be imported: {reply.error}")
+        if isinstance(reply, InputError):
+            self.stop()
+            raise reply
+        self.parameters = reply
+
+    def score(self, rows: Rows, limits: Limits) -> list[Outcome] | FailedCall:
+        self.start(limits)
+        reply = self._ask(rows, limits)
+        if isinstance(reply, InputError):
+            raise InputError(f"{self.function} can't be called: {reply}")
+        return reply
 
     def stop(self) -> None:
         if self.process is not None:
@@ -57,44 +75,39 @@ class Worker:
                 os.killpg(self.process.pid, signal.SIGKILL)  # its own group: what the function started goes too
             self.process.wait()
             self.connection.close()
-            self.errors.close()
+            os.close(self.output)
             self.process = None
 
-    def _start(self) -> None:
-        self.stop()
-        self.connection, theirs = Pipe()
-        self.errors = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self.errors,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        try:
-            reply = self._ask((self.function, self.call), IMPORT_SECONDS)
-        except Stopped as stopped:
-            reply = f"{self.function} can't be imported: {stopped}"
-        if isinstance(reply, str):
-            self.stop()
-            raise InputError(reply)
-        self.takes_one_row = reply
-
-    def _ask(self, request: object, timeout: float) -> Any:
+    def _ask(self, request: object, limits: Limits) -> Any:
         assert self.process is not None
+        watch, printed, last_printed = Watch(self.process.pid, limits), 0, b""
+        sources: list[Any] = [self.connection, self.output]
         try:
             self.connection.send(request)
-            if self.connection.poll(timeout):
-                return self.connection.recv()
-            reason = f"Timeout: no result within {timeout:g} s"
+            while not (reason := watch.exceeded(printed)):
+                ready = wait(sources, WATCH_SECONDS)
+                if self.output in ready:
+                    if not (chunk := os.read(self.output, 1 << 20)):
+                        sources.remove(self.output)
+                    printed, last_printed = printed + len(chunk), (last_printed + chunk)[-KEPT_OUTPUT_BYTES:]
+                if self.connection in ready:
+                    return self.connection.recv()
+                if not ready and self.process.poll() is not None:  # a child of its own holds the connection open
+                    raise EOFError
         except (EOFError, OSError):
-            status = self.process.wait()
-            self.errors.seek(max(0, self.errors.seek(0, os.SEEK_END) - 2_000))
-            reason = f"{self.errors.read().decode(errors='replace')}\nCrash: its process ended with status {status}"
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(5)
+            if wait([self.output], 0):
+                last_printed = (last_printed + os.read(self.output, 1 << 20))[-KEPT_OUTPUT_BYTES:]
+            reason = f"{last_printed.decode(errors='replace')}\n{_crash(self.process.returncode)}"
         self.stop()
-        raise Stopped(reason.strip())
+        return FailedCall(reason.strip(), stopped=True)
+
+
+def _crash(status: int | None) -> str:
+    if status == -signal.SIGKILL:
+        return "Crash: its process was killed, most likely because the machine ran out of memory"
+    return f"Crash: its process ended with status {status}"
 
 
 _idle: list[Worker] = []
@@ -128,16 +141,21 @@ def _stop_idle() -> None:
 
 def _serve(connection: Connection) -> None:
     threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
+    with suppress(OSError):  # where memory runs out first, Linux then kills this process, and not the run or a trainer
+        Path("/proc/self/oom_score_adj").write_text("1000")
     function, call = connection.recv()
     try:
         caller = Caller(function.load(), call)
     except InputError as error:
-        connection.send(str(error))
+        connection.send(InputError(str(error)))
         return
-    connection.send(caller.takes_one_row)
+    connection.send(list(caller.parameters))
     with suppress(EOFError):
         while True:
-            connection.send(caller.score(connection.recv()))
+            try:
+                connection.send(caller.score(connection.recv()))
+            except InputError as error:
+                connection.send(InputError(str(error)))
 
 
 def _die_with(parent: int) -> None:

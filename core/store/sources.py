@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -80,6 +81,19 @@ class Digests:
             return tuple(map(self.file, urls, names))
         with ThreadPoolExecutor() as pool:
             return tuple(pool.map(self.file, urls, names))
+
+
+@lru_cache(maxsize=64)  # each plan has its own `digests`, and asks once per checkpoint
+def files_at(digests: Digests, locations: tuple[str, ...]) -> tuple[Source, ...]:
+    """The files at these locations, each a file, a folder with all that is below it, or a glob."""
+    files: list[Source] = []
+    for location in locations:
+        urls = [location] if filesystem(location).exists(location) else find(location)
+        if not urls:
+            raise InputError(f"{location} does not exist. Check the path in the configuration.")
+        for url in urls:
+            files += digests.matching(url, ["**/*"]) if filesystem(url).isdir(url) else [digests.file(url)]
+    return tuple(file for file in files if not file.name.endswith(".pyc"))  # Python writes those as it imports
 
 
 def find(pattern: str) -> list[str]:

@@ -123,7 +123,8 @@ def gc(
 def _list_work(backlog: Backlog, as_json: bool) -> int:
     """Returns the exit code."""
     work: list[dict[str, Any]] = [
-        {"checkpoint": name, "jobs": Counter(job.step for job in jobs)} for name, jobs in backlog.by_checkpoint.items()
+        {"checkpoint": name, "jobs": Counter(job.step for job in jobs)}
+        for name, jobs in (*backlog.retries.items(), *backlog.by_checkpoint.items())
     ]
     problems = [(getattr(s, "name", None), str(problem)) for s in asked_for(backlog.plan) for problem in s.problems]
     if as_json:

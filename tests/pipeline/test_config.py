@@ -14,7 +14,7 @@ REWARD = '[[rewards]]\nname = "a"\nuse = "math.numeric"\n'
         (REWARD + "wieght = 2", r"rewards\[0\]: unknown key 'wieght'. Did you mean 'weight'"),
         (REWARD + "options = { tolerence = 1 }", "Did you mean 'tolerance'"),
         (REWARD + "weight = nan", r"rewards\[0\]\.weight: .*finite"),
-        (REWARD + 'column = "c"', "exactly one of"),
+        (REWARD + 'model = "m"', "exactly one of"),
         (REWARD + REWARD, "two rewards are named 'a'"),
         (REWARD + 'gate = "a"', "cycle"),
         (REWARD + "[stacks.s]\nweights = { b = 1 }", "stacks.s: no reward is named 'b'"),

@@ -13,6 +13,9 @@ RELEASED = json.loads(Path(__file__).with_name("keys.json").read_text())
 RAISED_VERSIONS = {
     "rollouts": (2, "Keeps turns, steps and errors, and follows the trainer's groups."),
     "shard": (2, "The same, for one shard."),
+    "reward/function": (2, "Calls with whole groups, never row by row, and keeps which rows failed."),
+    "reward/column": (2, "Leaves a huge score out."),
+    "scores": (2, "Takes each step as its own batch, and counts the rows that have no total."),
     "text": (2, "Knows more reasoning tags, reasoning in plain text, and truncation."),
     "reward/use": (2, "Grades the reply's answer, and reads numbers as people write them."),
 }

@@ -6,10 +6,17 @@ import pytest
 
 from posteval.core.arrays import Groups
 from posteval.core.errors import InputError
-from posteval.core.rewards.advantages import ESTIMATORS, advantages, dead_groups, phantom_groups, variance_shares
+from posteval.core.rewards.advantages import (
+    BY_TOKEN,
+    ESTIMATORS,
+    advantages,
+    dead_groups,
+    phantom_groups,
+    variance_shares,
+)
 from posteval.core.rewards.stack import Stack
 
-ALL = [*ESTIMATORS, "gdpo"]
+ALL = [*ESTIMATORS, *BY_TOKEN, "gdpo"]
 NAN = float("nan")
 
 
@@ -116,3 +123,46 @@ def test_a_gate_cycle_and_an_unknown_gate_are_refused():
         Stack({"a": 1, "b": 1}, {"a": "b", "b": "a"})
     with pytest.raises(InputError, match="Did you mean 'align'"):
         Stack({"a": 1, "align": 1}, {"a": "alin"})
+
+
+# What verl 0.9.1's `compute_reinforce_plus_plus_*` and OpenRLHF 0.11.2's `compute_advantages_and_returns` gave each
+# row's first token, with gamma = 1 and no KL penalty: for three groups of three, and for three groups of one.
+IN_THREES = [1, 0, 0.5, 14, 2, 2, 0.25, 0.25, 0.25], [0, 0, 0, 1, 1, 1, 2, 2, 2], [3, 9, 4, 2, 7, 1, 5, 5, 6]
+ALONE = [1, 0, 0.5], [0, 1, 2], [3, 9, 4]
+FROM_THE_TRAINERS = {
+    "reinforce_plus_plus": (
+        [-0.088127, -0.424613, -0.25637, 4.286183, 0.248358, 0.248358, -0.340491, -0.340491, -0.340491],
+        [1.705478, -0.775217, 0.46513],
+    ),
+    "reinforce_plus_plus_baseline": (
+        [0.385373, -0.019269, 0.183052, 3.420186, -1.435515, -1.435515, 0.183052, 0.183052, 0.183052],
+        [1.705478, -0.775217, 0.46513],
+    ),
+    "openrlhf_reinforce": (
+        [-0.033691, -0.505363, -0.269527, 4.211357, 0.437981, 0.437981, -0.387445, -0.387445, -0.387445],
+        [1.76141, -0.800641, 0.480384],
+    ),
+    "openrlhf_reinforce_baseline": (
+        [0.390044, -0.019502, 0.185271, 3.461644, -1.452915, -1.452915, 0.185271, 0.185271, 0.185271],
+        [0, 0, 0],
+    ),
+}
+
+
+@pytest.mark.parametrize("estimator", BY_TOKEN)
+def test_reinforce_plus_plus_is_the_trainers_own_and_an_unscored_row_changes_nothing(estimator):
+    stack = Stack({"r": 1}, estimator=estimator)
+    for (rewards, labels, tokens), expected in zip((IN_THREES, ALONE), FROM_THE_TRAINERS[estimator], strict=True):
+        raw, lengths = {"r": np.array([*rewards, NAN])}, np.array([*tokens, 50.0])
+        found = advantages(stack, raw, grouped([*labels, 0]), tokens=lengths)
+        assert found == pytest.approx([*expected, 0], abs=2e-6)
+
+
+@pytest.mark.parametrize("estimator", ALL)
+def test_each_step_is_a_batch_of_its_own(ragged, estimator):
+    labels, raw, _ = ragged
+    stack, steps, tokens = Stack({"a": 2, "b": -1}, estimator=estimator), labels % 3, np.arange(1.0, 121)
+    together = advantages(stack, raw, grouped(labels), grouped(steps), tokens)
+    for rows in (steps == step for step in range(3)):
+        alone = advantages(stack, {k: v[rows] for k, v in raw.items()}, grouped(labels[rows]), tokens=tokens[rows])
+        assert together[rows] == pytest.approx(alone)

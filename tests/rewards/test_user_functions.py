@@ -114,7 +114,7 @@ def test_none_is_counted_but_no_error(score):
             r"(?s)scored none of the 3 rows.*rewards\.py\", line 2.*KeyError",
         ),
         ("def f(completions): return [None] * len(completions)", "returned None every time"),
-        ("def f(completions): return [1, 1]", "returned 2 scores for 1 completions"),
+        ("def f(completions): return [1, 1]", "returned 2 scores for 3 completions"),
         ("import not_installed\ndef f(completions): ...", "can't be imported: ModuleNotFoundError"),
         ("def ff(completions): ...", "Did you mean 'ff'"),
         ("def f(:", r"rewards\.py, line 1"),
