@@ -114,7 +114,7 @@ _WORDS_BEFORE = re.compile(
 _WORDS_AFTER = re.compile(
     rf"(?: ?[{_LETTER_UNITS}](?![A-Za-z])|(?:{_ATTACHED_UNITS}| [ap]\.m)\b"
     r"|(?![A-Za-z(!]| [b-zB-HJ-Z]\b| a$| ?- ?[a-z]\b| ?\(|/[a-z]\b))"
-    r"(?! ?(?:pi|sqrt)\b)[^\\^_{}<>|+*=0-9]*"
+    r"(?! ?(?:pi|sqrt|xyz?|xz|yz|abc?|bc)\b)[^\\^_{}<>|+*=0-9]*"
 )
 
 
@@ -140,7 +140,7 @@ def _one_value(text: str) -> Number | None:
     text = re.sub(
         r"^[-+] ?(?=[0-9\\.])",
         lambda sign: sign[0].strip("+ "),
-        text.replace("\\end{answer}", "").rstrip("\\ \n").strip(" \n.。*\"'"),
+        text.replace("\\end{answer}", "").rstrip("\\ \n.。*\"'").lstrip(" \n*\"'"),
     )
     text = re.sub(r"^[{<]([^{}<>,]*)[}>]$", r"\1", re.sub(r"\bnegative ", "-", text))
     if re.search("[a-z]{2}", text):
@@ -166,9 +166,8 @@ def _claimed(text: str) -> Number | None:
     """The value in "42 apples", "x = 42", "6 * 7 = 42" or "The sum of 40 and 2 is 42"."""
     if _DOUBT.search(text):
         return None
-    exact, approximately, rounded = text.partition("\\approx")
-    if approximately:
-        return _claimed(exact.strip()) or _claimed(f"{exact}={rounded}" if exact else rounded.strip())
+    if "\\approx" in text:  # the exact value where there is one, as in 1/3 ≈ 0.33
+        return _claimed(text.partition("\\approx")[0].strip()) or _claimed(text.replace("\\approx", "="))
     verbs = [verb for verb in _VERB.finditer(text) if re.search("[0-9]", text[verb.end() :])]
     if verbs:
         if _EARLIER_CLAIM.search(text, 0, verbs[-1].start()):

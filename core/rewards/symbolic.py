@@ -22,7 +22,9 @@ DIGITS = 6
 _MATHS = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$([^$\n]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _LEAD_IN = re.compile(r"(?s).*(?:\b(?:is|are|be|equals?(?: to)?|get|gives)\b:?|[a-z]{2}:|[是为為])(?=\s*[^\s.])")
 _HEDGE = re.compile(r"\b(?:or|not|either)\b|n't\b|\b(?:is|are)\b.*\b(?:and|but)\b")
-_TRAILING_WORDS = re.compile(r"(?<=[0-9})\]])(?:,? (?!and\b|or\b|pi\b)[a-z]{2,}(?:\^\{?[23]\}?)?)+$")
+_TRAILING_WORDS = re.compile(
+    r"(?<=[0-9})\]])(?:,? (?!and\b)(?:[a-z]{4,}|[kcm]m|[km]g|ft|in|per|sq)(?:\^\{?[23]\}?)?)+$"
+)
 _ROOT = re.compile(r"\\?sqrt(\[3\])? ?(?:\(([^()]*)\)|(?<= )([0-9.]+|[a-z]))")
 _E_NOTATION = re.compile(r"(?<=[0-9])[eE]([-+]?[0-9]{2,3}|[0-9])(?![0-9a-z])")
 
@@ -58,7 +60,7 @@ def _has_variable(truth: str) -> bool:
     """In a ground truth, 2m and y = 3 are algebra, where in an answer they may be a unit and a name."""
     marked = marked_answer(truth)
     text = marked.text if marked else truth.strip().rpartition("\n")[2]
-    return bool(re.search(r"[0-9}] ?[A-Za-z]\b|=", NUMBER.sub("0", text)))
+    return bool(re.search(r"[0-9}] ?[A-Za-z]{1,2}\b|=", NUMBER.sub("0", text)))
 
 
 def _last_maths(text: str) -> str:
@@ -74,7 +76,7 @@ def _last_maths(text: str) -> str:
 
 def _as_latex(answer: str) -> str:
     """An answer as LaTeX alone, without the sentence around it."""
-    text = " ".join(undecorated(answer).split()).strip(" .。*")
+    text = " ".join(undecorated(answer).split()).rstrip(" .。*").lstrip(" *")
     if (lead_in := _LEAD_IN.match(text)) and not _HEDGE.search(lead_in[0]) and "\\text" not in lead_in[0]:
         text = text[lead_in.end() :].strip()
     if re.fullmatch(r"\(?[A-Za-z ]+\)?", words := without_text_commands(text).strip()) and words != "pi":

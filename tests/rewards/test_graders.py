@@ -38,6 +38,8 @@ def grade(use, completion, truth, **options):
         ("<answer>not 4</answer>", "4", 0),
         (r"\boxed{3x+y-2=0}", "0", 0),
         (r"\boxed{y = 3x + 2}", "y=2+3x", 1),
+        (r"\boxed{\frac{1}{2} mv^2}", "0.5", 0),
+        (r"<answer>$.5\pi$</answer>", r"\frac{\pi}{2}", 1),
         (r"\boxed{2^5}", "32", 1),
         (r"\boxed{2n}", "2m", 0),
         (r"\boxed{y = 3}", "x = 3", 0),
