@@ -73,7 +73,9 @@ def last_block(reply: str) -> Answer | None:
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+(?P<bare>[-0-9][^\s$\\]*))")
 _BRACE = re.compile(r"\\[{}]|[{}]")
+# An empty box may hold spacing or dots, as in the prompt's own "\boxed{...}".
 _EMPTY = re.compile(r"(?:[\s{}~.?…]|\\(?:[ ,;:!]|q?quad|text|[lc]?dots|phantom\{[^{}]*\}))*")
+# What stands between two boxes of a list.
 _JOINT = re.compile(r"[\s$\\()]*(?:[,;]|(?:,\s*)?(?:\\text\{\s*)?(?:or|and)(?:\s*\})?)[\s$\\()]*(?:\w\s*=\s*)?")
 
 
@@ -120,6 +122,7 @@ _ASCII_CUES = ("####", "nswer", "NSWER", " option", " choice", " Option", " Choi
 _CUES = (*_ASCII_CUES, "答", "정답", "твет", "éponse")
 _CUE = re.compile("|".join(_CUES).replace("nswer", "nswer(?! (?!is|to|would|should|must)[a-z])"))
 _WORD_STARTS = re.compile(r"(?<![A-Za-z])\S")
+# "The answer is correct" talks about the answer, and gives none.
 _NOT_AN_ANSWER = (
     r"(?:indeed |also |thus |therefore )?(?:(?:in)?correct|right|wrong|consistent|reasonable|valid|verified|confirmed"
     r"|rounded|expressed|given|based|helpful|clear|unique|required|in|to|as|the same|not\b[^\n]{0,80}?[.,;\n]\s*\w+)\b"
@@ -133,11 +136,13 @@ _MARKER = re.compile(
     r"|(?:答案[是为為]|答えは|정답은)[:：]?",
     re.IGNORECASE | re.MULTILINE,
 )
+# After a marker: a displayed formula, a list of bullets, or a line (with the next, if it ends in a colon).
 _FOLLOWING = re.compile(
     r"[\s*_:]*+(?:\\\[(?P<display>.*?)\\\]|\$\$(?P<dollars>.*?)\$\$|(?P<bullets>(?:[-•] [^\n]*\n\s*)+[-•] [^\n]*)"
-    r"|(?:[-•] (?=[*A-Za-z]))?(?P<line>[^\n]*?:[\s*]*\n\s*(?:\\\[.*?\\\]|[^\n]+)|[^\n]+))",
+    r"|(?:[-•] (?=[*A-Za-z])|(?<=\n)[-•] )?(?P<line>[^\n]*?:[\s*]*\n\s*(?:\\\[.*?\\\]|[^\n]+)|[^\n]+))",
     re.DOTALL,
 )
+# Not after "Mr." or an initial, and not before a second guess.
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\b[A-Z])[.!]\**\s+(?!Or\b|Maybe\b)(?=[A-Z])|。")
 _HEADING = re.compile(r"[\s*]*(?:[0-9]+[.):]\s+\**[^\W\d]|[^\W\d]{2})")
 _NEW_QUESTION = re.compile(r"\n *(?:Question|Q|Problem|User|Human) ?:")

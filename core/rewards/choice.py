@@ -6,9 +6,12 @@ from functools import lru_cache
 from posteval.core.rewards.answers import LONGEST_ANSWER
 from posteval.core.rewards.notation import undecorated, without_text_commands
 
+# "c", "(C)", "Option C."
 _ALONE = re.compile(r"(?i)(?:option|choice)?[\s(\[{<\"'*]*([a-z])[\s)\]}>\"'*.:。]*")
+# How an option's text begins: "(C) …", "C) …", "C. …"
 _LABEL = re.compile(r"(?:(?i:option|choice) )?(?:[(\[]([A-Za-z])[)\]]|([A-Za-z])\)|([A-Z])(?:[.:,](?=\s)| - |\n))")
 _LATER_LABEL = re.compile(r"(?<![\w(])\(?([A-Z])\)|\n\s*([A-Z])[.:]\s")
+# A second letter straight after the first: "A. or B."
 _ALTERNATIVE = re.compile(r"[\s,;/&.]*(?:(?i:or|and|maybe) )*\(?[A-Z]\)?(?![\w']| (?!or|and)[a-z])")
 _LETTER = re.compile(r"\(([a-z])\)|(?<![A-Za-z0-9'°.-])([A-Z])(?![A-Za-z0-9'-]|\.[A-Z])")
 _ARTICLE_OR_PRONOUN = re.compile(

@@ -54,9 +54,7 @@ def read_intervals(texts: pl.Series, owners: Ints | None = None, rows: int | Non
     """The intervals that each text names. With `owners`, ascending, text i belongs to row owners[i]."""
     found = texts.fill_null("").str.extract_all(INTERVAL)
     owner = np.repeat(np.arange(len(texts)) if owners is None else owners, found.list.len().to_numpy())
-    spans = flatten(found)
-    bounds = _seconds(flatten(spans.str.extract_all(_TIME))).reshape(-1, 2)
-    bounds[spans.str.strip_chars_start("[( \t\r\n").str.starts_with("-").to_numpy(), 0] *= -1
+    bounds = _bounds(flatten(found))
     valid = (bounds[:, 1] > bounds[:, 0]) & np.isfinite(bounds).all(axis=1)
     size = len(texts) if rows is None else rows
     return Intervals(bounds[valid], *(np.bincount(owner[which], minlength=size) for which in (valid, ~valid)))
@@ -64,6 +62,17 @@ def read_intervals(texts: pl.Series, owners: Ints | None = None, rows: int | Non
 
 def flatten(lists: pl.Series) -> pl.Series:
     return lists.explode(empty_as_null=False, keep_nulls=False)
+
+
+def _bounds(spans: pl.Series) -> Floats:
+    """Most are written "3.2 to 7.5", which a split reads several times as fast as a pattern."""
+    halves = spans.str.split_exact(" to ", 1).struct.unnest()
+    bounds = np.column_stack([half.cast(pl.Float64, strict=False).to_numpy() for half in halves])
+    if len(rows := np.flatnonzero(np.isnan(bounds).any(axis=1))):
+        others = spans.gather(rows)
+        bounds[rows] = _seconds(flatten(others.str.extract_all(_TIME))).reshape(-1, 2)
+        bounds[rows[others.str.contains(r"^[\[(\s]*-").to_numpy()], 0] *= -1
+    return bounds
 
 
 def _seconds(times: pl.Series) -> Floats:

@@ -85,27 +85,35 @@ def _is_operand(match: re.Match[str]) -> bool:
     return bool(_OPERAND_BEFORE.search(text, max(0, start - 8), start) or _OPERAND_AFTER.match(text, end))
 
 
-# The value of a marked answer
+# The value of a marked answer. The text is narrowed to its last claim, which must then hold one number among words.
 
+# All before a closing "So …" or "Therefore …".
 _CONCLUSION = re.compile(r"(?s).*[.!\n] *(?=(?:So|Thus|Therefore|Hence|Finally|In total)\b)")
+# Where the reason for an answer begins: "12, because …".
 _EXPLANATION = re.compile(
     r",? (?:because|since|which|where|when)\b|, as\b|,? and (?:that|this)\b(?! is)"
     r"|[.\n]\s*(?:This|That|It|I|Explanation)\b(?! is [-0-9])"
 )
 _CURRENCY_OR_MICRO = re.compile(r"\b[A-Z]{1,2}\\?\$(?=[0-9])|\\mu ?(?=[mgsL]\b)")
+# Words or a sum in brackets: "12 (one dozen)", "12 (5 + 7)".
 _REMARK = re.compile(r" \((?=[^()]*(?<![\\a-z])[a-z]{2}|[0-9. ]+[+*][0-9.+* ]+\))[^()]*\)")
+# Between alternatives: "12 or 13", "12 (13)".
 _OR = re.compile(r"\bor\b|或者?|\((?=[^()]*\)$)(?<=[0-9%}] \()")
+# Words that deny a number, bound it, or calculate with it.
 _DOUBT = re.compile(
     r"(?i)(?<!\\)\b(?:not|either|between|(?:than|at least|at most|up to|over|under|plus|minus|times|root of) -?[0-9]+"
     r"|squared?$|cubed$|factorial)\b|n't\b|不是"
 )
 _VERB = re.compile(r"\b(?:is|are|was|were|be|equals?(?: to)?)\b:?|[是为為は]|(?<![0-9]):")
+# The first half of "It is 3, and it is 12".
 _EARLIER_CLAIM = re.compile(r"(?:\b(?:is|are|be)|=|:) ?-?[0-9][0-9.]*(?: [a-z]+)?(?:[,;.\n]| and| but)")
 _CONTEXT = re.compile(
     r"(?i)\b(?:in|for|after|on|with|during|every|each|per|all|the|of|from) [0-9][0-9.,]*[ -](?=[a-z]{3})"
 )
 _BOLD = re.compile(r"\*\*([^*]*[0-9][^*]*)\*\*")
+# The digits in f(3) and a_1 belong to a name.
 _NAME_PARTS = re.compile(r"\([^()]*\)|_\{[^{}]*\}|_\w|\\[a-zA-Z]+")
+# What may stand around the number: words and units, but no operator and no variable, as the x of 12x is.
 _LETTER_UNITS = "mgshlLNJWVAKCFTM"
 _ATTACHED_UNITS = r"[kcm]m|[km]g|m[lL]|ft|in|lbs?|oz|mph|min|hrs?|sec|ms|[kMG]?Hz|[kMGT]B|kWh?|st|nd|rd|th|[ap]m"
 _WORDS_BEFORE = re.compile(
@@ -134,17 +142,17 @@ def stated_number(answer: str) -> Number | None:
     return _one_value(bold[0]) if is_firm and re.search("[a-z]{3}", _BOLD.sub("", text)) else None
 
 
-def _one_value(text: str) -> Number | None:
+def _tidied(text: str) -> str:
+    """Without LaTeX's and Markdown's wrappers, and without the punctuation at its ends."""
     text = without_text_commands(undecorated(_CURRENCY_OR_MICRO.sub(" ", text)), " ")
-    text = re.sub(r" +", " ", _without_unit_marks(text))
-    text = re.sub(
-        r"^[-+] ?(?=[0-9\\.])",
-        lambda sign: sign[0].strip("+ "),
-        text.replace("\\end{answer}", "").rstrip("\\ \n.。*\"'").lstrip(" \n*\"'"),
-    )
-    text = re.sub(r"^[{<]([^{}<>,]*)[}>]$", r"\1", re.sub(r"\bnegative ", "-", text))
-    if re.search("[a-z]{2}", text):
-        text = text.rstrip("!")  # alone, 6! is a factorial
+    text = re.sub(r" +", " ", _without_unit_marks(text)).replace("\\end{answer}", "")
+    text = text.rstrip("\\ \n.。*\"'").lstrip(" \n*\"'+")
+    text = re.sub(r"^- |\bnegative ", "-", re.sub(r"^[{<]([^{}<>,]*)[}>]$", r"\1", text))
+    return text.rstrip("!") if re.search("[a-z]{2}", text) else text  # alone, 6! is a factorial
+
+
+def _one_value(text: str) -> Number | None:
+    text = _tidied(text)
     if not re.search("[0-9]", text):
         return spelled_number(text)
     if re.search(r"[(\[][-0-9. ]+,[-0-9., ]+[)\]]", text):  # a point or an interval
@@ -157,7 +165,7 @@ def _one_value(text: str) -> Number | None:
 
 
 def _alternatives(text: str) -> list[str]:
-    if not re.search(r"\(or\b", text) and re.search("[0-9]", plain := _REMARK.sub("", text)):
+    if not re.search(r"\((?:or|maybe|perhaps|possibly)\b", text) and re.search("[0-9]", plain := _REMARK.sub("", text)):
         text = plain
     return [piece for piece in _OR.split(text) if piece.strip(" ,(")] or [text]
 

@@ -106,7 +106,16 @@ NO_VALUE = {
     "lists": ["3, 4, 12", "3; 12", "3\n12", "3 and 12", "(3, 12)", "[0,120]", "(12, 12)", "x = 3, y = 12", "3=4=12"],
     "hedges": [
         *("3 or 12", "12 (or 3)", "12 or more", "x=3 or x=12", "It is 3. It is 12.", "between 3 and 12", "3-12"),
-        *("3 to 12", "not 12", "at least 12", "less than 12", "**3** or 12", "It is 3, or it is 12", "12 (13)"),
+        *(
+            "3 to 12",
+            "not 12",
+            "at least 12",
+            "less than 12",
+            "**3** or 12",
+            "It is 3, or it is 12",
+            "12 (13)",
+            "12 (maybe 3)",
+        ),
     ],
     "expressions": [
         *(
