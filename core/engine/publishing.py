@@ -104,6 +104,7 @@ class Publisher:
         while True:
             records = store.names(RECORDS)
             if replan:
+                self._remember()  # the new plan keeps results whose inputs have changed or gone since
                 # Checkpoints that appeared meanwhile are another sweep's, and count only if it has seen them.
                 self.plan = self._replan({*self.plan.selected, *read_records(store, self.plan.config.checkpoints)})
                 self._remember()

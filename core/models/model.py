@@ -20,7 +20,7 @@ from posteval.core.models.files import (
     read_json,
 )
 from posteval.core.models.lookup import base_files, checkpoint_files, files_at, is_outside
-from posteval.core.models.run_tokenizer import chosen_tokenizer, tokenizer_for_base
+from posteval.core.models.run_tokenizer import chosen_tokenizer, trainers_tokenizer
 from posteval.core.models.settings import ModelsConfig, RewardOptions, Running
 from posteval.core.plan import CheckpointPlan, Plan
 from posteval.core.settings import explain
@@ -113,8 +113,9 @@ def checkpoint_model(plan: Plan[ModelsConfig], checkpoint: CheckpointPlan, insid
         base = checkpoint.found_or_remembered(BASE_MODEL, lambda: base_files(digests, files[0], folder, configured))
         is_gone = is_gone or base[0] in checkpoint.gone
     tokenizer = chosen_tokenizer(digests, running.tokenizer, folder)
-    if not tokenizer and is_outside(files[0], checkpoint.checkpoint):
-        tokenizer = tokenizer_for_base(plan, checkpoint, base + files)
+    is_bare_adapter = base and not any(file.name in TOKENIZER_FILES for file in files)
+    if not tokenizer and (is_bare_adapter or is_outside(files[0], checkpoint.checkpoint)):
+        tokenizer = trainers_tokenizer(plan, checkpoint, base + files)
     return _model(files, base, tokenizer, running, is_gone)
 
 

@@ -45,22 +45,25 @@ def tokenizer_for(plan: Plan[ModelsConfig], checkpoint: CheckpointPlan | None = 
     return checkpoint.sources[ROLE]
 
 
-def tokenizer_for_base(plan: Plan[ModelsConfig], base: CheckpointPlan, model_files: Files) -> Files:
-    """The trainer's tokenizer, if the base model can read its tokens. Empty where it must use its own.
+def trainers_tokenizer(plan: Plan[ModelsConfig], checkpoint: CheckpointPlan, model_files: Files) -> Files:
+    """For the base model, or an adapter that was saved with no tokenizer: the one that the trainer saved, if the
+    model can read its tokens. Empty where it must use the base model's own.
 
     transformers rewrites tokenizer.json as it loads and saves it, and a trainer may set a chat template. With the
     files that it was published with, the base model would read a text as other tokens than the checkpoints do, and
     that would pass for an effect of training.
     """
     role = "trainer's tokenizer"
-    if role not in base.sources:
+    if role not in checkpoint.sources:
         if files := _trainers(plan):
             with suppress(InputError):  # half written, or the base model's own files are gone
-                base.sources[role] = files if _fits(files[0], model_files) else ()
-        if role not in base.sources:
-            base.sources[role] = base.record.sources.get(role, ()) if base.record else ()
-            base.gone.update(file for file in base.sources[role] if not filesystem(file.url).exists(file.url))
-    return base.sources[role]
+                checkpoint.sources[role] = files if _fits(files[0], model_files) else ()
+        if role not in checkpoint.sources:
+            checkpoint.sources[role] = checkpoint.record.sources.get(role, ()) if checkpoint.record else ()
+            checkpoint.gone.update(
+                file for file in checkpoint.sources[role] if not filesystem(file.url).exists(file.url)
+            )
+    return checkpoint.sources[role]
 
 
 @lru_cache(maxsize=16)  # each plan has its own `digests`, and asks once per checkpoint

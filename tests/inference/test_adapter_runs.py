@@ -140,6 +140,16 @@ def test_an_adapter_stays_on_the_model_that_it_names_unless_that_cannot_be_run(t
     assert "with unquantised weights" in str(plan_of(tmp_path, config).checkpoints[NAMES[0]].problems[0])
 
 
+def test_verls_adapters_and_their_base_model_read_the_tokenizer_that_it_saved(tmp_path, config, save_tokenizer):
+    for name in NAMES:
+        actor = tmp_path / "project/verl" / name / "actor"
+        shutil.copytree(tmp_path / "project/out" / name, actor / "lora_adapter")
+        save_tokenizer(actor / "huggingface", add_bos_token=True)
+    plan = plan_of(tmp_path, config.replace("/out/", "/verl/"))
+    models = [planned.jobs["activations"].model for planned in plan.checkpoints.values()]
+    assert [model.settings("tokenizer_config.json").get("add_bos_token") for model in models] == [True] * 3
+
+
 def test_the_base_model_can_be_turned_off(tmp_path, config):
     plan = plan_of(tmp_path, config + "base = false")
     assert list(plan.checkpoints) == NAMES and "drift" in plan.checkpoints[NAMES[1]].jobs

@@ -12,6 +12,7 @@ from posteval.core.config import load_config
 from posteval.core.engine.planning import by_name, make_plan
 from posteval.core.engine.progress import asked_for
 from posteval.core.engine.readiness import readiness
+from posteval.core.engine.sweep import begin_sweep
 from posteval.core.errors import InputError
 from posteval.core.models.run_tokenizer import tokenizer_for
 
@@ -194,6 +195,16 @@ def test_without_evaluation_rollouts_the_prompts_are_the_logs_first(tmp_path, mo
     assert (
         build(tmp_path, text).checkpoints["step-30"].jobs["drift"].id == first.checkpoints["step-30"].jobs["drift"].id
     )
+
+
+def test_a_log_that_grows_during_the_work_does_not_undo_it(tmp_path, models):
+    rows = [{"step": 1, "prompt": word, "completion": "x"} for word in WORDS]
+    write_jsonl(tmp_path / "log.jsonl", rows[:3])
+    sweep = begin_sweep(write_config(tmp_path, CHECKPOINTS + DRIFT + '[training]\nfiles = "log.jsonl"'))
+    for job in sweep.backlog.jobs:
+        sweep.publisher.plan.store.make(job)
+    write_jsonl(tmp_path / "log.jsonl", rows)
+    assert value_of(sweep.finish().summary, "drift/relative_change/state", 2) > 0
 
 
 def test_every_checkpoint_reads_conversations_in_one_chat_template(tmp_path, models, save_tokenizer, chat_template):
