@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import httpx
 import pytest
 
 from posteval import flows
@@ -135,6 +136,31 @@ def test_a_shard_that_ends_mid_line_is_only_late_to_a_schedule(run, api):
     assert not (run.store / "announced").exists()
     shard.write_bytes(whole)
     assert run.accuracy(flows.sweep(run.config)) == run.right
+
+
+def test_prefects_graph_leads_from_loading_to_scoring_to_the_covariance_to_the_report(run, api, until):
+    run.configure(run.COVARIANCE)
+    run.save(0, 10)
+    flows.evaluate(run.config)
+    (flow_run,) = api.flow_runs("evaluate", run.config)
+
+    def graph():
+        """What Prefect's UI draws."""
+        nodes = dict(httpx.get(f"{api.url}/flow_runs/{flow_run['id']}/graph-v2", timeout=60).json()["nodes"])
+        steps = {id: node["label"].partition(":")[0] for id, node in nodes.items()}
+        edges = {(steps.get(parent["id"]), steps[id]) for id, node in nodes.items() for parent in node["parents"]}
+        return ("group covariance", "write report") in edges and edges
+
+    edges = until(graph, "the graph")
+    assert {("load eval shards", "score rewards"), ("score rewards", "group covariance")} <= edges
+    assert not any(later == "load eval shards" for _, later in edges)
+    # They are arguments of the task, and no mere order of waiting.
+    tasks = {task["id"]: task for task in api.task_runs(flow_run)}
+    covariance = next(task for task in tasks.values() if task["name"].endswith("(covariance)"))
+    for parameter, step in (("rollouts", "load eval shards"), ("scores", "score rewards")):
+        assert {tasks[given["id"]]["name"].partition(":")[0] for given in covariance["task_inputs"][parameter]} == {
+            step
+        }
 
 
 def test_each_failed_check_and_finding_is_announced_once(run, api, until):

@@ -10,16 +10,33 @@ from pathlib import Path
 
 import pytest
 
-from helpers import value_of, write_config, write_jsonl
+from helpers import posteval, public_data, value_of, write_config, write_jsonl
+from posteval import evaluate
 from posteval.core.config import load_config
 
 ROOT = Path(__file__).resolve().parents[2]
 LINKED = ("core", "tasks", "flows", "deployments")
+PPO = """
+[checkpoints]
+glob = {glob}
+[shards]
+files = "*.jsonl"
+fields = {{ sample_id = "qid", completion = "rollouts[].text", ground_truth = "gold" }}
+[[rewards]]
+name = "correct"
+use = "math.numeric"
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Built from the sdist, so that both are whole."""
+def source(tmp_path_factory):
+    """A git repository of the package as it is now."""
     source = tmp_path_factory.mktemp("source")
     for folder in (*LINKED, "posteval"):
         shutil.copytree(
@@ -27,7 +44,15 @@ def wheel(tmp_path_factory):
         )
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m source"):
+        run("git", *command.split(), cwd=source)
+    return source
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    """Built from the sdist, so that both are whole."""
+    run(sys.executable, "-m", "build", "--no-isolation", source)
     return next((source / "dist").glob("*.whl"))
 
 
@@ -42,18 +67,58 @@ def test_the_wheel_holds_every_file_and_nothing_else(wheel):
     assert held == expected
 
 
+def run_installed(site, folder, *flags):
+    """`posteval run` from a copy that is installed in `site`."""
+    script = f"import posteval.cli.main as m; assert m.__file__.startswith({str(site)!r}); m.main()"
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    return json.loads(run(sys.executable, "-c", script, "run", ".", "--json", *flags, cwd=folder, env=environment))
+
+
+def install(what, site):
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        site,
+        what,
+    )
+    return site
+
+
 def test_the_wheel_runs_beside_a_users_own_core_and_tasks(wheel, tmp_path):
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     for name in ("core", "tasks"):
         (tmp_path / f"{name}.py").write_text("def reward(completions): return [len(c) for c in completions]")
     write_jsonl(tmp_path / "1.jsonl", [{"sample_id": 1, "output_text": "four"}])
     write_config(tmp_path, '[checkpoints]\nglob = "*.jsonl"\n[[rewards]]\nname = "r"\nuse = "tasks:reward"')
-    script = "import posteval.cli.main as m; assert '/site/' in m.__file__; m.main()"
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    command = [sys.executable, "-c", script, "run", ".", "--json"]
-    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert value_of(json.loads(run.stdout), "reward/r") == 4
+    assert value_of(run_installed(install(wheel, tmp_path / "site"), tmp_path), "reward/r") == 4
+
+
+def test_a_real_run_gives_one_summary_through_the_flow_the_api_a_wheel_and_a_git_url(source, wheel, tmp_path):
+    write_config(tmp_path, PPO.format(glob=json.dumps(f"{public_data('ppo-run')}/*")))
+    ways = [
+        lambda: json.loads(posteval("run", tmp_path, "--json").stdout),
+        lambda: run_installed(install(wheel, tmp_path / "from-wheel"), tmp_path, "--in-process"),
+        lambda: run_installed(install(f"git+{source.as_uri()}", tmp_path / "from-git"), tmp_path, "--in-process"),
+    ]
+    summary = evaluate(tmp_path).summary
+    for way in ways:
+        shutil.rmtree(tmp_path / "posteval-out")
+        assert way() == summary
+
+    def counts(metric, of):
+        return [round(of * value_of(summary, metric, place), 6) for place in range(6)]
+
+    assert counts("reward/correct", 240) == [133, 156, 149, 159, 173, 175]
+    assert counts("pass@8/correct", 30) == [28, 27, 28, 28, 28, 29]
+    assert counts("groups/dead_fraction", 30) == [7, 10, 6, 12, 13, 12]
+    step_100, step_300 = (entry["metrics"]["reward/correct"]["delta"] for entry in summary["checkpoints"][1:3])
+    assert [step_100[end] for end in ("value", "low", "high")] == pytest.approx([0.0958, 0.0103, 0.1814], abs=5e-5)
+    assert step_300["low"] < 0 < step_300["high"]
 
 
 @pytest.mark.parametrize("name", ["trl", "verl", "diffusion", "lc0"])

@@ -1,0 +1,89 @@
+"""trainer_state.json, alone."""
+
+import json
+
+import numpy as np
+import pytest
+
+from helpers import finding_codes, public_data
+from posteval import evaluate
+
+STEPS = np.arange(1, 201)
+NOISE = np.random.default_rng(0).normal(size=(3, 200))
+RISING, FALLING = 0.3 + STEPS / 400 + 0.05 * NOISE[0], np.where(STEPS < 120, 0.7, 0.2) + 0.05 * NOISE[0]
+HEALTHY = {"kl": 0.3 * (STEPS / 200) ** 2 * np.exp(0.2 * NOISE[1]), "entropy": 1.2 - STEPS / 300 + 0.02 * NOISE[2]}
+
+
+def run_of(folder, **curves):
+    entries = [{"step": int(s)} | {key: float(values[s - 1]) for key, values in curves.items()} for s in STEPS]
+    (folder / "trainer_state.json").write_text(json.dumps({"log_history": entries}))
+    return evaluate({"folder": folder, "training": {"state": "trainer_state.json"}})
+
+
+def said(run):
+    return " ".join(note["message"] for note in run.summary["notes"])
+
+
+def test_an_older_trls_state_alone_gives_a_report(tmp_path):
+    state = public_data("formats/trainer-state/trainer_state.json")
+    run = evaluate({"store": tmp_path, "training": {"state": state}})
+    reward = run.metrics().filter(metric="trainer/reward", split="train")
+    assert reward["step"].to_list() == list(range(1, 301))
+    assert (reward["value"][:30].mean(), reward["value"][-30:].mean()) == pytest.approx((1.128, 1.579), abs=5e-4)
+    curves = run.summary["training"]["curves"]
+    assert {"trainer/kl", "trainer/length", "trainer/grad_norm", "trainer/rewards/int_reward_func"} <= curves.keys()
+    assert (run.summary["verdict"], [change["better"] for change in run.summary["training"]["changes"]]) == (
+        "pass",
+        [True],
+    )
+    assert '<section id="training">' in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("completion_length", "clip_ratio", "rewards/a/b"),
+        ("completions/mean_length", "clip_ratio/region_mean", "rewards/a/b/mean"),
+    ],
+)
+def test_old_and_new_keys_are_one_curve(tmp_path, keys):
+    run = run_of(tmp_path, **dict(zip(keys, NOISE, strict=True)), **{"rewards/a/b/std": STEPS})
+    curves = {name: curve["values"] for name, curve in run.summary["training"]["curves"].items()}
+    assert curves == dict(
+        zip(("trainer/length", "trainer/clip_ratio", "trainer/rewards/a/b"), NOISE.tolist(), strict=True)
+    )
+
+
+def test_a_healthy_run_with_a_spike_has_no_finding_and_no_such_note(tmp_path):
+    spiked = HEALTHY["kl"] + 50 * np.isin(STEPS, (90, 91, 92))
+    run = run_of(tmp_path, reward=RISING, **HEALTHY | {"kl": spiked})
+    assert finding_codes(run.summary) == [] and "KL" not in said(run) and "Entropy" not in said(run)
+
+
+@pytest.mark.parametrize(
+    ("curve", "code", "words"),
+    [
+        ({"entropy": np.where(STEPS < 110, 1.0, 0.05)}, "entropy_collapse", "Entropy collapsed by step 110"),
+        ({"kl": HEALTHY["kl"] / 10 + (STEPS >= 110)}, "kl_jump", "KL jumped at step 110"),
+    ],
+)
+def test_it_is_a_finding_where_a_score_suffers_and_else_a_note(tmp_path, curve, code, words):
+    hurt = run_of(tmp_path, reward=FALLING, **HEALTHY | curve)
+    assert finding_codes(hurt.summary) == [code, "regression"] and words in hurt.summary["findings"][0]["message"]
+    unhurt = run_of(tmp_path, reward=RISING, **HEALTHY | curve)
+    assert (finding_codes(unhurt.summary), words in said(unhurt)) == ([], True)
+
+
+def test_nan_in_the_log_is_a_finding_and_leaves_the_rest_of_the_curve(tmp_path):
+    run = run_of(tmp_path, reward=RISING, grad_norm=np.where(STEPS > 150, np.nan, 1.0))
+    assert finding_codes(run.summary) == ["not_finite"] and "first at step 151" in run.summary["findings"][0]["message"]
+    assert run.summary["training"]["curves"]["trainer/grad_norm"]["steps"] == list(range(1, 151))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [('{"log_history": [{"st', "is not whole JSON"), ("{}", "no `log_history`")]
+)
+def test_a_bad_state_is_explained(tmp_path, text, words):
+    (tmp_path / "state.json").write_text(text)
+    ((_, message),) = evaluate({"folder": tmp_path, "training": {"state": "state.json"}}).failures()
+    assert str(tmp_path / "state.json") in message and words in message
