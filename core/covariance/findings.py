@@ -19,7 +19,7 @@ FADED_TO = 0.5
 
 def signal_fading(run: Run) -> Iterator[Finding]:
     """The share of active groups is half of the baseline's or less, and has stayed there."""
-    baseline = run.baseline
+    baseline = run.baseline_for(ACTIVE)
     if baseline is None or ACTIVE not in baseline.estimates or not (start := baseline.estimates[ACTIVE].value):
         return
     later = [results for results in run.checkpoints[_place(run, baseline) + 1 :] if results.samples.get(ACTIVE)]

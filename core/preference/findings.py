@@ -17,7 +17,7 @@ CHOSEN, ACCURACY = "preference/chosen_logprob", "preference/accuracy"
 
 def chosen_fell(run: Run) -> Iterator[Finding]:
     """DPO pays only the gap, so its margin can grow while both answers lose probability."""
-    baseline, later = run.baseline, after_baseline(run, CHOSEN)
+    baseline, later = run.baseline_for(CHOSEN), after_baseline(run, CHOSEN)
     if baseline is None or CHOSEN not in baseline.estimates:
         return
     floor = ROUND_OFF * abs(baseline.estimates[CHOSEN].value or 0)

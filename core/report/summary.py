@@ -1,5 +1,6 @@
 """The summary: every number, finding and check, as plain JSON. What can't be known is null."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from posteval.core.report.findings import find, unfinished_work
 from posteval.core.report.parts import REPORTING
 from posteval.core.report.recommend import recommend
 from posteval.core.results.changes import changes
+from posteval.core.results.declarations import TOTAL
 from posteval.core.results.run import Results, Run
 from posteval.core.store import Finding
 from posteval.core.store.artifacts import FORMAT_VERSION
@@ -124,7 +126,7 @@ def _entry(run: Run, results: Results, previous: Results | None) -> dict[str, An
         "prompts": facts.get("prompts"),
         "metrics": {
             metric: estimate.model_dump()
-            | {"delta": against(metric, run.baseline), "previous": against(metric, previous)}
+            | {"delta": against(metric, run.baseline_for(metric)), "previous": against(metric, previous)}
             for metric, estimate in results.estimates.items()
         },
         "artifacts": results.urls,
@@ -137,10 +139,24 @@ def _metrics_in(entries: list[dict[str, Any]]) -> list[str]:
 
 def _notes(run: Run) -> list[dict[str, Any]]:
     """Each remark once, with the checkpoints that it is true of (none, for the run's own)."""
-    important = [note for part in REPORTING for note in part.notes(run)]
+    important = [*_about_the_baseline(run), *(note for part in REPORTING for note in part.notes(run))]
     own = [*important, *(note for artifact in run.artifacts.values() for note in artifact.manifest.notes)]
     notes: dict[str, list[str]] = {note: [] for note in own}
     for results in (*run.checkpoints, *run.log):
         for note in {note: None for artifact in results.artifacts.values() for note in artifact.manifest.notes}:
             notes.setdefault(note, []).append(results.name)
     return [{"message": note, "checkpoints": names, "important": note in important} for note, names in notes.items()]
+
+
+def _about_the_baseline(run: Run) -> Iterator[str]:
+    if not run.baseline or not run.checkpoints[1:] or (run.config.checkpoints and run.config.checkpoints.baseline):
+        return
+    first = run.baseline.checkpoint
+    if first.step and not first.is_base:
+        fix = "Add rollouts of the model before training as step 0, or name its weights in checkpoints.base."
+        yield f"The baseline, {first.name}, is already trained, so what changed before step {first.step:,} isn't seen. {fix}"
+    elif (scored := run.baseline_for(TOTAL)) and scored is not run.baseline and scored.value(TOTAL) is not None:
+        yield (
+            f"The base model has no evaluation rollouts, so the rewards are measured against {scored.name}, which is "
+            "already trained."
+        )

@@ -107,8 +107,12 @@ class Overview:
         is_noisy = self.window > 1 and len(counts) >= 2 * self.window and median(counts) < FEW_PROMPTS
         return self.window if is_noisy else 1
 
+    def baseline_of(self, metric: str) -> str:
+        series = self.run.training if self.split == "train" else self.run
+        return baseline.name if series and (baseline := series.baseline_for(metric)) else ""
+
     def ends(self, metric: str) -> Ends:
-        readings, baseline = self.readings[metric], self.summary["baseline"]
+        readings, baseline = self.readings[metric], self.baseline_of(metric)
         if (window := self.window_of(metric)) > 1:
             values = np.array([numbers["value"] for numbers in readings.values()])
             first, last = values[:window], values[-window:]

@@ -109,6 +109,7 @@ class Run(Finished, Generic[ConfigT]):
     facts: dict[str, Any] = field(default_factory=dict)
     """What planning saw."""
     split: Split = "eval"
+    _baselines: dict[str, Results | None] = field(default_factory=dict, init=False)
     _differences: dict[tuple[str, str, str], Difference | None] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -157,6 +158,20 @@ class Run(Finished, Generic[ConfigT]):
         if found := next((results for results in self.checkpoints if results.name == name), None):
             return found
         raise InputError(f"No checkpoint is named {name!r}. {suggest(name, (r.name for r in self.checkpoints))}")
+
+    def baseline_for(self, metric: str) -> Results | None:
+        """What this metric is measured against: the baseline, unless that is a base model that lacks it.
+
+        Then it is the first checkpoint that has it. An unfinished one is never passed over, or its failure would
+        move a gate's baseline.
+        """
+        if metric not in self._baselines:
+            self._baselines[metric] = baseline = self.baseline
+            if baseline and baseline.checkpoint.weights_only and metric not in baseline.estimates:
+                later = self.checkpoints[self.checkpoints.index(baseline) + 1 :]
+                first = (r for r in later if metric in r.estimates or r.status != "complete")
+                self._baselines[metric] = next(first, baseline)
+        return self._baselines[metric]
 
     def having(self, metric: str) -> list[Results]:
         """The checkpoints in which some unit has this metric."""

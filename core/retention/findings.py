@@ -80,7 +80,7 @@ def most_forgotten(history: Run, after: Results, before: Results | None = None, 
 
     Ranked by the rise per token alone, the list would be of the shortest sections.
     """
-    before = before or history.baseline
+    before = before or history.baseline_for("retention/loss")
     if before is None or "slice" not in history.artifacts:
         return []
     metric = loss_metric("retention", after, before)

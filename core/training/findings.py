@@ -84,7 +84,7 @@ def entropy_collapse(steps: Ints, entropy: Floats) -> Event | None:
     levels = _levels(entropy)
     if levels[0] <= 0 or levels[-1] >= COLLAPSED_TO * levels[0]:
         return None
-    step = int(steps[np.flatnonzero(levels >= COLLAPSED_TO * levels[0])[-1] + STRETCH // 2 + 1])
+    step = int(steps[np.flatnonzero(levels >= COLLAPSED_TO * levels[0])[-1] + STRETCH // 2])
     message = f"Entropy collapsed by step {step}: from {number(levels[0])} at the start to {number(levels[-1])} now."
     return Event("entropy_collapse", ENTROPY, step, message)
 

@@ -18,7 +18,6 @@ def chart_data(overview: Overview) -> Json:
         "steps": steps if by_step else None,
         "span": [entries[0]["first_step"], entries[-1]["step"]] if overview.split == "train" else None,
         "broken": {place: e["status"] for place, e in enumerate(entries) if e["status"] in ("failed", "incomplete")},
-        "baseline": overview.places.get(overview.summary["baseline"]),
         "keep": overview.places.get(keep.get("name", "")),
         "series": {metric: _series(overview, metric) for metric in overview.readings},
     }
@@ -33,9 +32,10 @@ def _series(overview: Overview, metric: str) -> Json:
         columns |= {bound: _rounded(numbers[bound] for numbers in readings.values()) for bound in BOUNDS[1:]}
         columns |= {f"delta_{bound}": _rounded(delta.get(bound) for delta in deltas) for bound in BOUNDS}
     columns["n"] = [numbers["n"] for numbers in readings.values()]
-    known = {name: column for name, column in columns.items() if column.count(None) < len(column)}
+    known: Json = {name: column for name, column in columns.items() if column.count(None) < len(column)}
     if overview.split == "train" and (curve := overview.summary["training"]["curves"].get(metric)):
         known |= {"each_step": curve["steps"], "each_value": _rounded(curve["values"])}
+    known |= {"baseline": overview.places.get(overview.baseline_of(metric))}
     declared = overview.run.metric(metric)
     return known | {"at": list(readings), "window": window, "unit": declared.unit, "units": declared.counts}
 

@@ -50,7 +50,7 @@
   function column(spec, metric, bound) {
     const series = shown.series[metric];
     const values = series[(spec.change ? "delta_" : "") + bound];
-    return series.at.map((place, i) => (spec.change && place === shown.baseline ? 0 : (values?.[i] ?? null)));
+    return series.at.map((place, i) => (spec.change && place === series.baseline ? 0 : (values?.[i] ?? null)));
   }
 
   function traces(spec, metric, index) {
