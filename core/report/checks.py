@@ -25,7 +25,9 @@ def judge(
     """
     outcomes: list[dict[str, Any]] = []
     errors = []
-    judged = [results for results in run.checkpoints if results.name in selected and results.artifacts]
+    judged = [
+        results for results in run.checkpoints if results.name in selected and (results.artifacts or results.estimates)
+    ]
     for check in run.config.checks:
         known = {metric for results in run.checkpoints for metric in results.estimates}
         if check.metric not in known and settled:
@@ -36,8 +38,9 @@ def judge(
             outcomes += (
                 outcome
                 for results in judged
+                if check.metric in results.estimates or not results.checkpoint.weights_only
                 for outcome in _outcomes(run, check, results)
-                if results is not run.baseline or outcome["rule"] in ("min", "max")
+                if results is not run.baseline_for(check.metric) or outcome["rule"] in ("min", "max")
             )
     codes = {"fail": "check_failed", "unsettled": "check_unsettled"}
     findings = [
@@ -51,7 +54,8 @@ def judge(
 
 def _outcomes(run: Run, check: Check, results: Results) -> Iterator[dict[str, Any]]:
     level = results.estimates.get(check.metric)
-    delta = None if results is run.baseline else run.difference(check.metric, results, run.baseline)
+    baseline = run.baseline_for(check.metric)
+    delta = None if results is baseline else run.difference(check.metric, results, baseline)
     for rule, limit in (
         ("max_drop", check.max_drop),
         ("max_rise", check.max_rise),
@@ -95,8 +99,8 @@ def _outcomes(run: Run, check: Check, results: Results) -> Iterator[dict[str, An
 
 def _worst_case(run: Run, metric: str, results: Results, is_change: bool, is_floor: bool) -> WorstCase[Estimate] | None:
     sign = 1 if is_floor else -1
-    if is_change and run.baseline:
-        return worst_difference(run, metric, results, run.baseline, sign)
+    if is_change and (baseline := run.baseline_for(metric)):
+        return worst_difference(run, metric, results, baseline, sign)
     return worst_level(run, metric, results, sign)
 
 

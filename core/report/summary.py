@@ -154,7 +154,7 @@ def _about_the_baseline(run: Run) -> Iterator[str]:
     first = run.baseline.checkpoint
     if first.step and not first.is_base:
         fix = "Add rollouts of the model before training as step 0, or name its weights in checkpoints.base."
-        yield f"The baseline, {first.name}, is already trained, so what changed before step {first.step:,} isn't seen. {fix}"
+        yield f"The baseline, {first.name}, is already trained, so what changed before it is not seen. {fix}"
     elif (scored := run.baseline_for(TOTAL)) and scored is not run.baseline and scored.value(TOTAL) is not None:
         yield (
             f"The base model has no evaluation rollouts, so the rewards are measured against {scored.name}, which is "
