@@ -8,6 +8,7 @@ from posteval.core.base_config import BaseConfig
 from posteval.core.settings import Location, Section
 
 ShardFormat = Literal["auto", "ranks", "verl", "trl", "lm-eval", "inspect", "ms-swift", "verifiers", "traces", "openai"]
+STEP = "{step}"
 
 
 class Fields(Section):
@@ -42,6 +43,11 @@ class Shards(Section):
     ranks: int | None = Field(default=None, gt=0)
     breakdown: tuple[str, ...] = ()
     max_tokens: int | None = Field(default=None, gt=0)
+
+    @property
+    def are_by_step(self) -> bool:
+        """Whether `files` is a place outside the checkpoints, with each one's step in it."""
+        return STEP in self.files
 
     def for_reading(self) -> Self:
         """Only what changes the rows that are read from given files."""

@@ -1,177 +1,203 @@
-"""Where a run keeps its checkpoints, their shards and their weights."""
+"""Where a run keeps its weights, its evaluation rollouts, its training log and its trainer's state."""
 
-import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
-from posteval.core.checkpoints import LABELLED_STEP, Checkpoint, in_training_order, step_in
+from posteval.core.checkpoints import LABELLED_STEP, Checkpoint
 from posteval.core.errors import InputError
-from posteval.core.records import READERS, format_suffix
-from posteval.core.starter.guesses import Guess, guess
-from posteval.core.store.sources import Digests, find, natural_order
+from posteval.core.records import READERS
+from posteval.core.rollouts.formats import UNKNOWN
+from posteval.core.rollouts.settings import STEP
+from posteval.core.starter.logs import Log, named_split, require_clear, sort_files
+from posteval.core.starter.patterns import branches, checkpoints_of, glob_of_checkpoints, glob_of_files, in_order
+from posteval.core.store.sources import natural_order
+from posteval.core.training.jobs import STATE
 
 DEPTH = 5
-_NOT_ROLLOUTS = re.compile(
-    r"config|tokenizer|vocab|special_tokens|added_tokens|trainer_state|training_args|\.index\.|^results_20"
-)
-_ONE_OF_SEVERAL = re.compile(r"(rank|gpu|shard|part|worker)[-_]?[0-9]+|^samples_.+_[-0-9]{10}T", re.IGNORECASE)
+_RUN_COUNTERS = re.compile(r"(rank|gpu|shard|part|worker|step)[-_]?[0-9]+|(?<=/)[0-9]+(?=\.[a-z.]+$)")
 _WEIGHTS = re.compile(r"\.(safetensors|onnx)$")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Survey:
-    checkpoints: list[Path]
+    root: Path
+    """The folder that was looked in."""
+    has_base: bool
+    checkpoints: list[Path] = field(default_factory=list)
     """In order."""
-    glob: str | None
-    """A pattern that matches just those, and will match later ones, where there is one."""
-    files: str | None = None
-    """The shards, within a checkpoint's folder."""
-    shards: Guess | None = None
     model: str | None = None
-    others: tuple[str, ...] = ()
-    """A file of each other kind that holds completions."""
+    """The weights, within a checkpoint."""
+    shards: Log | None = None
+    """The evaluation rollouts."""
+    files: str | None = None
+    """Their pattern, within a checkpoint's folder."""
+    by_step: str | None = None
+    """Or their whole pattern, with {step} in it, where they lie apart from the weights."""
+    training: Log | None = None
+    states: list[Path] = field(default_factory=list)
+    """The last is the latest."""
+    pairs: Path | None = None
+    apart: list[Path] = field(default_factory=list)
+    """Checkpoints with weights, where `checkpoints` are those of evaluation rollouts that lie elsewhere."""
+    datasets: list[Path] = field(default_factory=list)
+    """Files that have prompts and answers, but seem not to be rollouts."""
+    others: list[Path] = field(default_factory=list)
+    """A file of each other kind that holds completions or pairs."""
+
+    @property
+    def glob(self) -> str | None:
+        """A pattern that matches just the checkpoints, and will match later ones, where there is one."""
+        return glob_of_checkpoints(self.checkpoints) if self.checkpoints else None
+
+    @property
+    def training_glob(self) -> str | None:
+        return glob_of_files(self.training.files, self.root) if self.training else None
+
+    @property
+    def state_glob(self) -> str | None:
+        return glob_of_files(self.states, self.root) if self.states else None
+
+    @property
+    def logs(self) -> list[Log]:
+        """The training log comes first, since it shows what was trained on."""
+        return [log for log in (self.training, self.shards) if log]
 
 
-def survey(folder: Path, fields: Mapping[str, str]) -> Survey:
+def survey(folder: Path, fields: Mapping[str, str], ignore: tuple[Path, ...] = (), has_base: bool = False) -> Survey:
     """Raises InputError where there is nothing to evaluate, or a field can't be told."""
     if not folder.exists():
         raise InputError(f"{folder} does not exist.")
-    files = [folder] if folder.is_file() else sorted(_walk(folder), key=lambda path: natural_order(str(path)))
-    kinds, unread = _kinds_of_shard(files, fields)
+    found = Survey(folder.parent if folder.is_file() else folder, has_base)
+    files = [folder] if folder.is_file() else _sorted(_walk(folder, ignore))
     weights = [file for file in files if _WEIGHTS.search(file.name)]
-    if kinds:
-        (shards, found), *others = sorted(kinds, key=lambda kind: _promise(*kind), reverse=True)
-        _require_clear(shards[0], found)
-        checkpoints, pattern = _checkpoints_of(shards)
-        models = [_model_in(checkpoint, weights) for checkpoint in checkpoints]
-        model = models[0] if len(set(models)) == 1 else None
-        examples = tuple(str(files[0]) for files, _ in others)
-        return replace(_survey(checkpoints), files=pattern, shards=found, model=model, others=examples)
-    if weights:
-        folders = sorted({file.parent for file in weights})
-        checkpoints = weights if len(folders) == 1 and weights[0].suffix == ".onnx" else _branches(folders)
-        return replace(_survey(checkpoints), model=_model_in(checkpoints[0], weights))
-    raise unread or InputError(
-        f"{folder} holds no rollouts ({', '.join(READERS)}, .eval) and no weights (.safetensors, .onnx), "
-        f"in {DEPTH} levels. Name the folder that the trainer or the eval script writes to."
-    )
+    with_weights = _checkpoints_with(weights)
+    found.states = _states([file for file in files if file.name == STATE])
+    sorted_files = sort_files(files, found.root, fields)
+    logs = sorted(sorted_files.logs, key=_promise, reverse=True)
+    if not any(log.training_because for log in logs) and (tables := folder / "wandb/latest-run/files/media").is_dir():
+        logs += sort_files(_sorted(tables.glob("table/**/*.table.json")), found.root, fields).logs
+
+    found.training = next((log for log in logs if log.training_because), None)
+    evaluations = [log for log in logs if not log.training_because]
+    if found.training or with_weights or found.states or sorted_files.pairs:
+        # Beside a run, a file with no step and no known writer is more likely its dataset.
+        datasets = [log for log in evaluations if log.guess.format is UNKNOWN and not log.has_steps]
+        found.datasets = [file for log in datasets for file in log.files]
+        logs, evaluations = ([log for log in kept if log not in datasets] for kept in (logs, evaluations))
+    found.shards = next(iter(evaluations), None)
+    if found.shards and not found.training and found.shards.named_split == "eval":
+        # Two folders of one writer's dumps, of which one is named for evaluation.
+        twins = (log for log in evaluations[1:] if log.guess.format is found.shards.guess.format and log.has_steps)
+        found.training = next((log for log in twins if log.named_split is None and log.guess.logged), None)
+    if found.training and not (found.shards or with_weights or found.states) and _is_one_step(found.training):
+        found.shards, found.training = found.training, None  # one step makes no curve
+    for log in found.logs:
+        require_clear(log.files[0], log.guess)
+    if found.training:
+        _require_one_run(found.training)
+
+    _place_checkpoints(found, with_weights, weights)
+    pairs = sorted(sorted_files.pairs, key=lambda file: named_split(file, found.root) != "eval")
+    found.pairs = next(iter(pairs), None)
+    found.others = [log.files[0] for log in logs if log not in found.logs] + pairs[1:]
+    if not (found.checkpoints or found.training or found.states or found.pairs):
+        raise sorted_files.unread or InputError(
+            f"{folder} holds no rollouts ({', '.join(READERS)}, .eval), no weights (.safetensors, .onnx) and no "
+            f"{STATE}, in {DEPTH} levels. Name the folder that the trainer or the eval script writes to."
+        )
+    return found
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _sorted(files: Iterator[Path]) -> list[Path]:
+    return sorted(files, key=lambda path: natural_order(str(path)))
+
+
+def _walk(folder: Path, ignore: tuple[Path, ...]) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if "store.json" in names or len(Path(parent).relative_to(folder).parts) > DEPTH:
+        if "store.json" in names or Path(parent) in ignore or len(Path(parent).relative_to(folder).parts) > DEPTH:
             folders.clear()
             continue
         folders[:] = [name for name in folders if not name.startswith(".") and name not in ("wandb", "node_modules")]
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
+        yield from (file for name in names if not name.startswith(".") and (file := Path(parent, name)) not in ignore)
 
 
-def _kinds_of_shard(
-    files: list[Path], fields: Mapping[str, str]
-) -> tuple[list[tuple[list[Path], Guess]], InputError | None]:
-    """Files that hold completions, grouped by how they read; and why the first of the others doesn't."""
-    named_alike: dict[str, list[Path]] = {}
-    for file in files:
-        if format_suffix(file.name) in (*READERS, ".eval") and not _NOT_ROLLOUTS.search(file.name):
-            named_alike.setdefault(re.sub(r"[0-9]+", "0", str(file)), []).append(file)
-    # verl writes training and validation rollouts alike, in two folders, each with a file a step.
-    with_a_series = {
-        alike[0].parent
-        for alike in named_alike.values()
-        if len(alike) > 1 and len({f.parent for f in alike}) == 1 and not _ONE_OF_SEVERAL.search(alike[0].name)
-    }
-    kinds: dict[str, tuple[list[Path], Guess]] = {}
-    unread = None
-    for alike in named_alike.values():
-        try:
-            found = guess(Digests({}).file(str(alike[0])), fields)
-            if not found.has_completions:
-                _require_clear(alike[0], found)
-        except InputError as error:
-            unread = unread or error
-            continue
-        series = alike[0].parent if alike[0].parent in with_a_series else None
-        kind = repr((found.format, found.fields, format_suffix(alike[0].name), series))
-        shards, first = kinds.setdefault(kind, ([], found))
-        shards.extend(alike)
-        if found.format == "lm-eval":  # each task logs its own metrics
-            first.rewards += [reward for reward in found.rewards if reward not in first.rewards]
-    return list(kinds.values()), unread
+def _promise(log: Log) -> tuple[bool, bool, int]:
+    return log.guess.format is not UNKNOWN, log.named_split == "eval" and len(log.files) > 1, len(log.files)
 
 
-def _promise(shards: list[Path], found: Guess) -> tuple[bool, bool, int]:
-    """Validation rollouts come first, since their prompts repeat and so pair."""
-    return found.format is not None, "val" in shards[0].parent.name.lower() and len(shards) > 1, len(shards)
+def _is_one_step(log: Log) -> bool:
+    return len(log.files) == 1 and all(len(steps) <= 1 for steps in log.steps_by_file)
 
 
-def _require_clear(shard: Path, found: Guess) -> None:
-    for name, candidates in found.unclear.items():
-        choice = "It could be any of" if candidates else "Its fields are"
-        listed = ", ".join(candidates or list(found.seen)[:30]) or "none"
-        raise InputError(f"{shard}: can't tell which field is the {name}. {choice} {listed}. Add --field {name}=FIELD.")
+def _require_one_run(log: Log) -> None:
+    """Read as one log, the logs of several runs would be averaged together."""
+    for (one, steps), (other, others) in combinations(zip(log.sample, log.steps_by_file, strict=True), 2):
+        # Ranks share their steps, and an asynchronous trainer files an episode under a later step than its own.
+        are_one_run = _RUN_COUNTERS.sub("", str(one)) == _RUN_COUNTERS.sub("", str(other))
+        if len(steps & others) > 1 and not are_one_run:
+            raise InputError(
+                f"{one} and {other} both hold step {min(steps & others)}, so they seem to be logs of different runs. "
+                "Name one run's file or folder instead."
+            )
 
 
-def _checkpoints_of(shards: list[Path]) -> tuple[list[Path], str | None]:
-    folders = sorted({shard.parent for shard in shards})
-    has_a_step_each = 1 < len(shards) == len(_steps_named(shard.name for shard in shards))
-    if len(folders) == 1 and (has_a_step_each or not all(_ONE_OF_SEVERAL.search(shard.name) for shard in shards)):
-        return shards, None
-    checkpoints = _branches(folders)
-    for checkpoint in checkpoints:
-        _require_one_step(checkpoint, [shard for shard in shards if checkpoint in shard.parents])
-    within = [shard.relative_to(next(c for c in checkpoints if c in shard.parents)).parts for shard in shards]
-    if len(set(map(len, within))) > 1:
-        return checkpoints, "**/" + _pattern([parts[-1] for parts in within])
-    return checkpoints, "/".join(_pattern(list(names)) for names in zip(*within, strict=True))
+def _stepped_folder(file: Path) -> Path | None:
+    return next((folder for folder in file.parents[:3] if LABELLED_STEP.search(folder.name)), None)
 
 
-def _steps_named(names: Iterable[str]) -> set[int]:
-    return {int(steps[-1]) for name in names if (steps := LABELLED_STEP.findall(name))}
+def _checkpoints_with(weights: list[Path]) -> list[Path]:
+    """Weights outside the folder of the numbered checkpoints, such as the base model's, are not the run's."""
+    runs = [folder.parent for file in weights if (folder := _stepped_folder(file))]
+    # prime-rl also keeps the weights that it sends to its inference server.
+    runs = list(dict.fromkeys(run for run in runs if run.name != "broadcasts")) or list(dict.fromkeys(runs))
+    if len(runs) > 1 and len({run.parent for run in runs}) == 1 and runs[0].name != "checkpoints":
+        raise InputError(f"{runs[0]} and {runs[1]} both hold numbered checkpoints. Name one run's folder instead.")
+    weights = [file for file in weights if not runs or runs[-1] in file.parents]
+    folders = sorted({file.parent for file in weights})
+    if len(folders) == 1 and weights[0].suffix == ".onnx":
+        return weights
+    return branches(folders) if folders else []
 
 
-def _require_one_step(checkpoint: Path, shards: list[Path]) -> None:
-    """Taken for one checkpoint, the shards of several steps would be averaged together."""
-    if len(steps := sorted(_steps_named(str(shard.relative_to(checkpoint)) for shard in shards))) > 1:
-        is_flat = all(shard.parent == checkpoint for shard in shards)
-        fix = "Move each step's shards into a folder of its own" if is_flat else "Name that folder instead"
-        raise InputError(f"{checkpoint} holds shards of {len(steps)} steps, from {steps[0]} to {steps[-1]}. {fix}.")
+def _states(files: list[Path]) -> list[Path]:
+    """Each checkpoint has the history so far. The copy beside them is written only when training ends."""
+    return [file for file in files if LABELLED_STEP.search(file.parent.name)] or files
 
 
-def _branches(folders: list[Path]) -> list[Path]:
-    """The folders at the level where these paths part; for a lone one, the nearest that has a step in its name."""
-    if len(folders) == 1:
-        # Above it, a name that merely ends in a number is more often a run's, as seed-42 is.
-        above = (f for f in folders[0].parents[:2] if LABELLED_STEP.search(f.name) or f.name.isdecimal())
-        return folders if step_in(folders[0].name) is not None else [next(above, folders[0])]
-    root = Path(os.path.commonpath(folders))
-    # A trainer's final model lies in the root itself, and repeats its last checkpoint.
-    below = [folder for folder in folders if folder != root]
-    return _branches(below) if below != folders else sorted({root / f.relative_to(root).parts[0] for f in folders})
+def _place_checkpoints(found: Survey, with_weights: list[Path], weights: list[Path]) -> None:
+    checkpoints = with_weights
+    if found.shards:
+        checkpoints, found.files = checkpoints_of(found.shards.files)
+    found.checkpoints = in_order(checkpoints)
+    models = {_model_in(checkpoint, weights) for checkpoint in checkpoints}
+    if models == {None}:
+        _join_by_step(found, in_order(with_weights), weights)
+    elif checkpoints:
+        found.model = next(filter(None, (_model_in(checkpoint, weights) for checkpoint in found.checkpoints[::-1])))
 
 
-def _pattern(names: list[str]) -> str:
-    """What the names share at each end, with a star for the rest and for any number that may go on counting."""
-    if len(set(names)) == 1:
-        counter = r"(?<=rank_)[0-9]+|(?<=checkpoint-)[0-9]+|(?<=step_)[0-9]+|(?<=step)[0-9]+|(?<=completions_)[0-9]+"
-        return re.sub(counter, "*", glob.escape(names[0]))
-    start = os.path.commonprefix(names)
-    end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]
-    return f"{glob.escape(re.sub(r'[0-9][-0-9T_.:]*$', '', start))}*{glob.escape(end.lstrip('0123456789'))}"
+def _join_by_step(found: Survey, with_weights: list[Path], weights: list[Path]) -> None:
+    """Weights and evaluation rollouts lie apart. Joined, only the steps that have weights are checkpoints."""
+    evaluated = {Checkpoint.at(str(path)).step for path in found.checkpoints}
+    saved = {Checkpoint.at(str(path)).step for path in with_weights}
+    if not with_weights or not found.glob or None in evaluated:
+        found.apart = with_weights
+        return
+    found.by_step = f"{STEP.join(found.glob.rsplit('*', 1))}/{found.files or ''}".rstrip("/")
+    has_step_0 = found.has_base or any(file.name == "adapter_model.safetensors" for file in weights)
+    if evaluated <= (saved | {0} if has_step_0 else saved):
+        found.checkpoints, found.model = with_weights, _model_in(with_weights[-1], weights)
+    else:
+        found.apart = with_weights
 
 
 def _model_in(checkpoint: Path, weights: list[Path]) -> str | None:
     if checkpoint in weights:
         return "."
-    file = next((file for file in weights if checkpoint in file.parents), None)
+    # The shallowest, since TRL keeps the adapter of its reference model in a folder within.
+    file = min((file for file in weights if checkpoint in file.parents), key=lambda file: len(file.parts), default=None)
     return str((file if file.suffix == ".onnx" else file.parent).relative_to(checkpoint)) if file else None
-
-
-def _survey(paths: list[Path]) -> Survey:
-    ordered = [Path(checkpoint.url) for checkpoint in in_training_order(Checkpoint.at(str(path)) for path in paths)]
-    pattern = f"{glob.escape(str(paths[0].parent))}/{_pattern([path.name for path in paths])}"
-    # A bare star would also take in whatever is put there later, such as the store.
-    is_exact = set(find(pattern)) == set(map(str, paths)) and not pattern.endswith("/*")
-    return Survey(ordered, pattern if is_exact else None)

@@ -1,91 +1,125 @@
-"""A survey, written out as a commented posteval.toml."""
+"""A proposal, written out as a commented posteval.toml."""
 
 import glob
 import json
 from pathlib import Path
 from typing import Any
 
-from posteval.core.starter.survey import Survey
-
-_WRITERS = {
-    "ranks": "per-rank shards",
-    "verl": "verl's rollout dumps",
-    "trl": "TRL's completion logs",
-    "lm-eval": "lm-evaluation-harness samples",
-    "inspect": "Inspect logs",
-}
+from posteval.core.starter.logs import Log
+from posteval.core.starter.proposal import Proposal
 
 
-def describe(found: Survey) -> str:
-    count = f"{len(found.checkpoints):,} checkpoint{'s' * (len(found.checkpoints) != 1)}"
-    if found.shards is None:
-        return f"{count} with weights and no rollouts"
-    return f"{count} of {_WRITERS.get(found.shards.format or '', 'rollouts with mapped fields')}"
-
-
-def configuration(found: Survey, name: str, folder: Path) -> str:
+def configuration(proposal: Proposal, name: str, folder: Path) -> str:
     """`folder` is where the file will be."""
-    parts = [
-        f"# {describe(found)}. Relative paths start at this file.",
-        f'name = {_toml(name)}\nstore = "posteval-out"  # results and the report: a folder or an fsspec URL\n',
-        _checkpoints(found, folder),
-        *_rollouts(found),
-        *_more_steps(found),
+    blocks = [
+        ["# Relative paths start at this file.", f"name = {_toml(name)}", _STORE],
+        _checkpoints(proposal, folder),
+        _shards(proposal, folder),
+        _training(proposal, folder),
+        ["[data]  # joined to the rollouts by their prompts", f"file = {_path(proposal.data, folder)}"]
+        if proposal.data
+        else [],
+        *_rewards(proposal, folder),
+        *_models(proposal, folder),
     ]
-    return "\n".join(parts)
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
 
 
-def _checkpoints(found: Survey, folder: Path) -> str:
-    def near(path: str, start: str) -> str:
-        return _toml(path.removeprefix(f"{start}/"))
+_STORE = 'store = "posteval-out"  # results and the report: a folder or an fsspec URL'
 
-    if found.glob:
-        which = f"glob = {near(found.glob, glob.escape(str(folder)))}  # ordered by the step in the name"
+
+def _checkpoints(proposal: Proposal, folder: Path) -> list[str]:
+    found = proposal.found
+    if not found.checkpoints:
+        return []
+    if pattern := found.glob:
+        lines = [f"glob = {_glob(pattern, folder)}  # ordered by the step in the name"]
     else:
-        listed = "".join(f"    {near(str(path), str(folder))},\n" for path in found.checkpoints)
-        which = f"paths = [  # in training order; `glob` instead would find new ones too\n{listed}]"
-    return f'[checkpoints]\n{which}\n# baseline = "NAME"  # what the others are compared with; by default, the first\n'
+        listed = (f"    {_path(path, folder)}," for path in found.checkpoints)
+        lines = ["paths = [  # in training order; `glob` instead would find new ones too", *listed, "]"]
+    if proposal.base:
+        lines.append(f"base = {_path(proposal.base, folder)}  # the model before training: step 0, and the baseline")
+    elif found.model:
+        lines.append('# base = "MODEL"  # the model before training; by default, the one that an adapter names')
+    return ["[checkpoints]", *lines, '# baseline = "NAME"  # what the others are compared with; by default, the first']
 
 
-def _rollouts(found: Survey) -> list[str]:
+def _shards(proposal: Proposal, folder: Path) -> list[str]:
+    found = proposal.found
     if found.shards is None:
         return []
-    lines = ["[shards]"]
-    if found.files:
-        lines.append(f"files = {_toml(found.files)}  # inside each checkpoint")
-    if found.shards.fields:
-        lines.append(f"fields = {_toml(found.shards.fields)}  # guessed from their names: check them")
-    lines.append('on_bad_rows = "fail"  # or "skip": counted, and kept in a rejects table')
-    lines.append('# breakdown = ["FIELD"]  # rewards by task, by source, by any field\n')
-    if found.shards.format == "trl":
-        lines.append("# TRL logs each reward before its weight. Copy `reward_weights` here if you set them.")
-    for reward in found.shards.rewards:
-        settings = {**reward, "weight": reward.get("weight", 1.0)}
-        lines += ["[[rewards]]", *(f"{key} = {_toml(value)}" for key, value in settings.items()), ""]
-    estimator = "verl" if found.shards.format == "verl" else "trl"
+    files = [f"files = {_toml(found.files)}  # inside each checkpoint"] if found.files else []
+    if found.by_step and found.model:
+        files = [f"files = {_glob(found.by_step, folder)}  # joined to the checkpoints by step"]
+    breakdown = '# breakdown = ["FIELD"]  # rewards by task, by source, by any field'
+    return ["[shards]  # evaluation rollouts", *files, *_reading(found.shards), breakdown]
+
+
+def _training(proposal: Proposal, folder: Path) -> list[str]:
+    found, lines = proposal.found, []
+    if found.training and found.training_glob:
+        lines += [f"files = {_glob(found.training_glob, folder)}", *_reading(found.training)]
+    if found.state_glob:
+        lines.append(f"state = {_glob(found.state_glob, folder)}  # the trainer's own curves")
+    return ["[training]", *lines] if lines else []
+
+
+def _reading(log: Log) -> list[str]:
+    lines = [f"fields = {_toml(log.guess.fields)}  # guessed from their names: check them"] if log.guess.fields else []
+    if log.filter:
+        lines.append(f"filter = {_toml(log.filter)}")
+    return [*lines, 'on_bad_rows = "fail"  # or "skip": counted, and kept in a rejects table']
+
+
+def _rewards(proposal: Proposal, folder: Path) -> list[list[str]]:
+    def value(given: Any) -> str:
+        return _path(f"{given[0]}:{given[1]}", folder) if isinstance(given, tuple) else _toml(given)
+
+    rewards = proposal.rewards
+    blocks = [["[[rewards]]", *(f"{key} = {value(v)}" for key, v in entry.items())] for entry in rewards.entries]
+    if not proposal.found.logs:
+        return blocks
+    if not any(isinstance(entry.get("use"), tuple) for entry in rewards.entries):
+        own = ["[[rewards]]", 'name = "mine"', 'use = "my_rewards.py:my_function"']
+        blocks.append(_section("A reward function of your own, as TRL, verl or OpenRLHF calls it", own, is_on=False))
+    estimator = rewards.estimator or proposal.found.logs[0].guess.format.estimator
+    check = ["[[checks]]", 'metric = "reward/total"', "max_drop = 0.02"]
     return [
-        *lines,
-        "# A reward function of your own, as TRL or verl calls it:",
-        '# [[rewards]]\n# name = "mine"\n# use = "my_rewards.py:my_function"\n',
-        f'[advantage]\nestimator = "{estimator}"\n',
-        "# Whether the rewards pay a shortcut, such as leaving out the reasoning:",
-        '# [audit]\n# head_to_head = { split = "has_reasoning" }\n',
-        "# A gate for CI, which exits with 1 on a drop beyond noise:",
-        '# [[checks]]\n# metric = "reward/total"\n# max_drop = 0.02\n',
+        *blocks,
+        ["[advantage]", f"estimator = {_toml(estimator)}"],
+        _section("Whether the rewards pay a shortcut", ["[audit]"], is_on=proposal.has_audit),
+        _section("A gate for CI, which exits with 1 on a drop beyond noise", check, is_on=False),
     ]
 
 
-def _more_steps(found: Survey) -> list[str]:
+def _models(proposal: Proposal, folder: Path) -> list[list[str]]:
+    found = proposal.found
+    pairs = ["[preference]", f"pairs = {_path(found.pairs or 'pairs.jsonl', folder)}"]
+    preference = _section("Whether the better answer of a pair is preferred", pairs, is_on=found.pairs is not None)
     if found.model is None:
-        return []
-    off = "# " * (found.shards is not None)
+        return [preference] if found.pairs else []
+    inference = ["[inference]", f"model = {_toml(found.model)}"]
+    if proposal.has_drift:
+        inference += ['inputs = "prompts"  # some of the run\'s own; or a file of texts', 'probes = "layers"']
+    else:
+        inference += ['# inputs = "inputs.npz"', '# probes = ["NAME"]  # `posteval probes` lists a model\'s tensors']
     return [
-        "# What changed inside, and whether it forgot. `posteval probes` lists a model's tensors.",
-        f"{off}[inference]\n{off}model = {_toml(found.model)}",
-        '# inputs = "prompts.txt"\n# probes = ["NAME"]\n',
-        '# [retention]\n# corpus = "replay.jsonl"\n',
-        '# [preference]\n# pairs = "pairs.jsonl"\n',
+        _section("What changed inside", inference, is_on=True),
+        _section("Whether it forgot", ["[retention]", 'corpus = "replay.jsonl"'], is_on=False),
+        preference,
     ]
+
+
+def _section(purpose: str, lines: list[str], is_on: bool) -> list[str]:
+    return [f"# {purpose}:", *(line if is_on else f"# {line}" for line in lines)]
+
+
+def _path(path: Path | str, folder: Path) -> str:
+    return _toml(str(path).removeprefix(f"{folder}/"))
+
+
+def _glob(pattern: str, folder: Path) -> str:
+    return _toml(pattern.removeprefix(f"{glob.escape(str(folder))}/"))
 
 
 def _toml(value: Any) -> str:

@@ -15,14 +15,23 @@ from posteval.core.settings import locate
 def init(
     folder: Annotated[Path, typer.Argument(help="Where the trainer or the eval script writes.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("posteval.toml"),
+    rewards: Annotated[
+        Path | None, typer.Option(metavar="FILE.py", help="The reward functions that were trained on.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The dataset that was trained on, for its ground truths.")
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model before training: a folder or a hub name.")
+    ] = None,
     field: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FIELD", help="Say which field is which. Repeatable.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it is there.")] = False,
 ) -> None:
     """Look at a run, and write a commented configuration for it."""
-    from posteval.core.starter.survey import survey
-    from posteval.core.starter.template import configuration, describe
+    from posteval.core.starter.proposal import propose
+    from posteval.core.starter.template import configuration
 
     if output.exists() and not force:
         raise InputError(f"{output} is there already. Name another with --output, or replace it with --force.")
@@ -30,16 +39,29 @@ def init(
     for name, path in fields.items():
         if name not in Fields.model_fields or not path:
             raise InputError(f"--field takes NAME=FIELD, not {name!r}. {suggest(name, Fields.model_fields)}")
-    run, file = Path(locate(str(folder), None)), Path(locate(str(output), None))
-    found = survey(run, fields)
+    run, file = _absolute(folder), _absolute(output)
+    proposal = propose(
+        run,
+        fields,
+        rewards=rewards and _absolute(rewards),
+        data=data and _absolute(data),
+        base=_absolute(Path(base)) if base and Path(base).expanduser().exists() else base,
+    )
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(configuration(found, run.stem if run.is_file() else run.name, file.parent), encoding="utf-8")
+    file.write_text(configuration(proposal, run.stem if run.is_file() else run.name, file.parent), encoding="utf-8")
 
-    say(f"Found {describe(found)}, and wrote {output}.")
-    for other in found.others[:5]:
-        say(f"Left out: files like {other}, which hold completions too.")
-    if found.shards:
-        say(f"Rewards: {', '.join(reward['name'] for reward in found.shards.rewards)}.")
-    else:
+    remarks = proposal.remarks
+    headed = {"Found": remarks.found, "Guessed": remarks.guessed, "To check": remarks.unknown, "Not on": remarks.off}
+    for heading, sentences in headed.items():
+        if sentences:
+            say(heading, "bold")
+        for sentence in sentences:
+            say(f"  {sentence}".replace(f" {Path.cwd()}/", " "))
+    say(f"Wrote {output}.")
+    if not proposal.asks_for_something:
         say("To have something to evaluate, fill in `inputs`, [retention] or [preference] there.")
     say(f"Next: posteval run {shlex.quote(str(output))}")
+
+
+def _absolute(path: Path) -> Path:
+    return Path(locate(str(path), None))

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from helpers import finding_codes, table_of, value_of
+from helpers import finding_codes, summarise, table_of, value_of, write_jsonl
 from posteval.core import records
 from posteval.core.errors import IncompleteError, InputError
 from posteval.core.rollouts import parts
@@ -211,3 +211,18 @@ def test_shards_that_another_process_reads_keep_their_order_and_their_errors(loa
     else:
         assert table_of(load(files, "[execution]\nworkers = 2"), "scores")["sample_id"].to_pylist() == ["a", "b", "007"]
         assert read_here == ["rank_0.jsonl"]
+
+
+def test_shards_that_lie_apart_from_the_checkpoints_are_joined_by_step(tmp_path):
+    for step in (1, 10, 11):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+    for name, row in (("001", ROWS[0]), ("011", ROWS[1])):
+        write_jsonl(tmp_path / f"val/{name}.jsonl", [row])
+    text = '[checkpoints]\nglob = "checkpoint-*"\n[shards]\nfiles = "val/{step}.jsonl"\n'
+    text += '[[rewards]]\nname = "r"\nuse = "math.numeric"\n'
+    with pytest.raises(InputError, match=r"nothing matches 'vall/\{step\}\.jsonl'"):
+        summarise(tmp_path, text.replace("val/", "vall/"))
+    for _ in ("with the files", "and after one was deleted"):
+        found = [c["metrics"].get("reward/r", {}).get("value") for c in summarise(tmp_path, text)["checkpoints"]]
+        assert found == [1, None, 0]
+        (tmp_path / "val/001.jsonl").unlink(missing_ok=True)

@@ -7,12 +7,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from helpers import build, public_data, summarise, table_of, value_of
-from posteval.core.starter.survey import survey
+from posteval.core.starter.proposal import propose
 from posteval.core.starter.template import configuration
 
 
 def as_init_writes_it(name, folder, **fields):
-    return configuration(survey(public_data(name), fields), "run", folder)
+    return configuration(propose(public_data(name), fields), "run", folder)
 
 
 def test_ppo_run(tmp_path):
@@ -35,7 +35,8 @@ def test_ppo_run(tmp_path):
 
 
 def test_trl_logs_give_trls_own_advantages(tmp_path):
-    plan = build(tmp_path, as_init_writes_it("trl-completions", tmp_path))
+    head = f'[checkpoints]\nglob = "{public_data("trl-completions")}/*.parquet"\n'
+    plan = build(tmp_path, f'{head}[[rewards]]\nname = "correct"\ncolumn = "correctness_reward"\n')
     total = dead = 0
     for checkpoint in plan.checkpoints.values():
         scores = plan.store.open(checkpoint.jobs["scores"])

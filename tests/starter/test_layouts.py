@@ -1,10 +1,14 @@
 """Finding checkpoints, and `posteval init` on each trainer's layout."""
 
+import tomllib
+from itertools import product
+
 import pytest
 
 from helpers import finding_codes, posteval, summarise, value_of, write_jsonl
 from posteval.core.checkpoints import Checkpoints, discover
 from posteval.core.errors import InputError
+from posteval.core.starter.proposal import propose
 from posteval.core.starter.survey import survey
 from posteval.core.starter.template import configuration
 
@@ -47,7 +51,7 @@ def test_a_hugging_face_run_gets_a_glob_that_finds_later_checkpoints(tmp_path):
     for step in (100, 200):
         write_jsonl(run / f"checkpoint-{step}/eval/rank_0.jsonl", [ROW])
         (run / f"checkpoint-{step}/trainer_state.json").write_text('{"loss": NaN}')
-    text = configuration(survey(run, {}), "run", tmp_path)
+    text = configuration(propose(run, {}), "run", tmp_path)
     for rank in (0, 1):
         write_jsonl(run / f"checkpoint-1050/eval/rank_{rank}.jsonl", [ROW])
     summary = summarise(tmp_path, text)
@@ -55,13 +59,88 @@ def test_a_hugging_face_run_gets_a_glob_that_finds_later_checkpoints(tmp_path):
     assert value_of(summary, "reward/correct") == 1
 
 
-def test_of_verls_two_folders_the_validation_one_is_taken(tmp_path):
-    for folder, score in (("rollouts", 0), ("validation", 1)):
-        for step in range(4 - score):
-            write_jsonl(tmp_path / f"run/{folder}/{step}.jsonl", [{"input": "q", "output": "a", "score": score}])
-    found = survey(tmp_path / "run", {})
-    summary = summarise(tmp_path, configuration(found, "run", tmp_path))
-    assert (len(summary["checkpoints"]), value_of(summary, "reward/score"), len(found.others)) == (3, 1, 1)
+def verl_dump(step, score, prompts="pq"):
+    return [{"input": prompt, "output": "a", "score": score, "step": step} for prompt in prompts]
+
+
+def settings_for(folder, **options):
+    return tomllib.loads(configuration(propose(folder / "run", **options), "run", folder))
+
+
+@pytest.mark.parametrize(("training", "validation"), [("rollouts", "validation"), ("a", "b")])
+def test_of_verls_two_folders_one_is_the_log_and_one_the_evaluation(tmp_path, training, validation):
+    files = {f"{training}/{step}.jsonl": verl_dump(step, 0, [f"p{step}", f"q{step}"]) for step in range(1, 5)}
+    summary = initialised(tmp_path, files | {f"{validation}/{step}.jsonl": verl_dump(step, 1) for step in (0, 2, 4)})
+    assert [value_of(summary, "reward/score", index) for index in range(3)] == [1, 1, 1]
+    assert {window["metrics"]["reward/score"]["value"] for window in summary["training"]["windows"]} == {0}
+
+
+@pytest.mark.parametrize("evaluated", [(5, 10), (5, 7, 10)])
+def test_weights_and_rollouts_that_lie_apart_are_joined_unless_that_loses_rollouts(tmp_path, evaluated):
+    for step in (5, 10, 15):
+        write_jsonl(tmp_path / f"run/ckpt/global_step_{step}/actor/huggingface/model.safetensors", [])
+    for step in evaluated:
+        write_jsonl(tmp_path / f"run/val/{step}.jsonl", verl_dump(step, step))
+    settings = settings_for(tmp_path)
+    if 7 in evaluated:
+        assert (settings["checkpoints"]["glob"], "inference" in settings) == ("run/val/*.jsonl", False)
+        assert '/run/val/{step}.jsonl"' in " ".join(propose(tmp_path / "run").remarks.off)
+    else:
+        found = (settings["checkpoints"]["glob"], settings["shards"]["files"], settings["inference"]["model"])
+        assert found == ("run/ckpt/global_step_*", "run/val/{step}.jsonl", "actor/huggingface")
+
+
+def test_prime_rls_splits_are_kept_apart_and_its_copies_left_out(tmp_path):
+    trace = {"task": {"key": "k"}, "nodes": [{"message": {"role": "assistant", "content": "2"}, "sampled": True}]}
+    for step, split, subset in product((1, 2), ("train", "eval"), ("all", "effective")):
+        rewards = {"right": {"score": step, "weight": 2}, "short": {"score": step * step, "weight": 0.5}}
+        path = tmp_path / f"run/rollouts/step_{step}/{split}/{subset}/traces.jsonl"
+        write_jsonl(path, [trace | {"rewards": rewards}])
+    settings = settings_for(tmp_path)
+    assert settings["training"]["files"] == "run/rollouts/step_*/train/all/traces.jsonl"
+    assert (settings["checkpoints"]["glob"], settings["shards"]["files"]) == (
+        "run/rollouts/step_*",
+        "eval/all/traces.jsonl",
+    )
+    assert {reward["name"]: reward["weight"] for reward in settings["rewards"]} == {"right": 2, "short": 0.5}
+
+
+def test_the_logs_of_several_runs_are_never_taken_for_one(tmp_path):
+    for name in ("seed1", "seed2"):
+        write_jsonl(tmp_path / f"run/{name}.jsonl", verl_dump(1, 0) + verl_dump(2, 1))
+    with pytest.raises(InputError, match="both hold step 1, so they seem to be logs of different runs"):
+        propose(tmp_path / "run")
+
+
+def test_a_dataset_and_a_base_model_beside_the_run_are_no_checkpoints(tmp_path):
+    for folder in ("base-model", "out/checkpoint-1", "out/checkpoint-2"):
+        write_jsonl(tmp_path / f"run/{folder}/model.safetensors", [])
+    write_jsonl(tmp_path / "run/train.jsonl", [{"prompt": "q", "solution": "1"}])
+    settings = settings_for(tmp_path, base=tmp_path / "run/base-model")
+    assert settings["checkpoints"] == {"glob": "run/out/checkpoint-*", "base": "run/base-model"}
+    assert (settings["inference"]["inputs"], "shards" in settings) == ("prompts", False)
+    assert "checkpoint-1, is already trained" in " ".join(propose(tmp_path / "run").remarks.unknown)
+
+
+@pytest.mark.parametrize("as_data", [False, True])
+def test_a_file_of_pairs_is_recognised(tmp_path, as_data):
+    write_jsonl(tmp_path / "run/step-1/rank_0.jsonl", [ROW])
+    name = "pairs.jsonl" if as_data else "run/pairs.jsonl"
+    pairs = write_jsonl(tmp_path / name, [{"prompt": "q", "chosen": "2", "rejected": "3"}])
+    settings = settings_for(tmp_path, data=pairs if as_data else None)
+    assert (settings["preference"], "data" in settings) == ({"pairs": name}, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("samples_gsm8k_2025-01-02T03-04-05.6.jsonl", "samples_gsm8k_*.jsonl"),
+        ("2025-01-02T03-04-05+00-00_gsm8k_Ab3.jsonl", "*.jsonl"),
+    ],
+)
+def test_a_pattern_outlasts_the_time_in_a_harnesss_file_name(tmp_path, name, pattern):
+    write_jsonl(tmp_path / "run/step-1" / name, [ROW])
+    assert settings_for(tmp_path)["shards"]["files"] == pattern
 
 
 @pytest.mark.parametrize(
@@ -95,7 +174,7 @@ def test_the_command_says_which_field_it_cant_tell_and_never_overwrites(tmp_path
 def initialised(folder, files):
     for name, rows in files.items():
         write_jsonl(folder / "run" / name, rows)
-    return summarise(folder, configuration(survey(folder / "run", {}), "run", folder))
+    return summarise(folder, configuration(propose(folder / "run", {}), "run", folder))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +214,6 @@ def test_each_of_the_harnesss_tasks_brings_its_metrics(tmp_path):
     assert [value_of(summary, f"reward/{name}") for name in ("acc", "exact_match", "total")] == [0, 1, 0.5]
 
 
-def test_latex_answers_are_graded_as_maths_and_an_empty_first_completion_hides_nothing(tmp_path):
-    rows = [{"problem": "q", "response": text, "answer": r"\frac{\pi}{2}"} for text in ("", "x")]
-    found = survey(write_jsonl(tmp_path / "1.jsonl", rows), {}).shards
-    assert (found.fields["completion"], found.rewards[0]["use"]) == ("response", "math.symbolic")
+def test_an_empty_first_completion_hides_no_field(tmp_path):
+    rows = [{"problem": "q", "response": text, "answer": "2"} for text in ("", "x")]
+    assert survey(write_jsonl(tmp_path / "1.jsonl", rows), {}).shards.guess.fields["completion"] == "response"

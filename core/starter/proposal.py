@@ -1,0 +1,187 @@
+"""All that `init` works out about a run: what is where, the rewards, and which steps can run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from posteval.core.checkpoints import Checkpoint
+from posteval.core.errors import InputError
+from posteval.core.models.adapters import named_base
+from posteval.core.models.files import ADAPTER_CONFIG
+from posteval.core.rewards.dataset import Dataset, read_dataset
+from posteval.core.starter.guesses import guess
+from posteval.core.starter.logged import State
+from posteval.core.starter.logs import Log
+from posteval.core.starter.remarks import Remarks
+from posteval.core.starter.rewards import Rewards, propose_rewards
+from posteval.core.starter.survey import Survey, survey
+from posteval.core.store.sources import Digests
+
+
+@dataclass
+class Proposal:
+    found: Survey
+    rewards: Rewards
+    remarks: Remarks
+    data: Path | None
+    base: Path | str | None
+    """A folder or a hub name, if the user gave one."""
+
+    @property
+    def has_audit(self) -> bool:
+        """It compares and edits evaluation rollouts."""
+        return self.rewards.are_the_trainers and self.found.shards is not None
+
+    @property
+    def asks_for_something(self) -> bool:
+        return bool(self.found.logs or self.found.states or self.found.pairs or self.has_drift)
+
+    @property
+    def has_drift(self) -> bool:
+        """An ONNX model may take any arrays, which only its user can supply."""
+        is_text = self.found.model is not None and not self._model.name.endswith(".onnx")
+        return is_text and (len(self.found.checkpoints) > 1 or bool(self.base or self.adapter))
+
+    @property
+    def adapter(self) -> Path | None:
+        """The settings of the latest checkpoint's adapter, if it has one."""
+        return self._model / ADAPTER_CONFIG if self.found.model and (self._model / ADAPTER_CONFIG).is_file() else None
+
+    @property
+    def _model(self) -> Path:
+        return self.found.checkpoints[-1] / (self.found.model or ".")
+
+
+def propose(
+    folder: Path,
+    fields: Mapping[str, str] | None = None,
+    *,
+    rewards: Path | None = None,
+    data: Path | None = None,
+    base: Path | str | None = None,
+) -> Proposal:
+    """Raises InputError where there is nothing to evaluate, or a file that was named can't be used."""
+    given = tuple(path for path in (data, base) if isinstance(path, Path))
+    found = survey(folder, fields or {}, ignore=given, has_base=bool(base))
+    remarks = Remarks()
+    if data and guess(Digests({}).file(str(data)), {}).has_pairs:
+        found.pairs, data = data, None
+    state = _latest_state(found, remarks)
+    _tell_what_is_where(found, remarks)
+    dataset = _dataset(data, found, remarks) if data else None
+    scored_by = propose_rewards(found, state, rewards, dataset, remarks)
+    proposal = Proposal(found, scored_by, remarks, data if found.logs else None, base)
+    _tell_the_baseline(proposal)
+    _tell_what_is_off(proposal)
+    return proposal
+
+
+def _latest_state(found: Survey, remarks: Remarks) -> State | None:
+    """The trainer may be writing the last one just now. If none can be read, the run goes without."""
+    problem = None
+    for file in found.states[:-3:-1]:
+        try:
+            return State.read(file)
+        except InputError as error:
+            problem = error
+    if problem and not (found.checkpoints or found.training or found.pairs):
+        raise problem
+    if problem:
+        remarks.unknown.append(f"The trainer's state is left out: {problem}")
+    found.states = []
+    return None
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _tell_what_is_where(found: Survey, remarks: Remarks) -> None:
+    checkpoints = _counted(len(found.checkpoints), "checkpoint")
+    if found.model:
+        remarks.found.append(f"{checkpoints} with weights.")
+    if found.shards:
+        where = f"in {_counted(len(found.shards.files), 'file')}" if found.by_step else f"of {checkpoints}"
+        remarks.found.append(f"Evaluation rollouts {where}: {found.shards.guess.format.title}.")
+    if log := found.training:
+        remarks.found.append(f"A training log in {_counted(len(log.files), 'file')}: {log.guess.format.title}.")
+        because = log.training_because or "the other folder is named for evaluation"
+        remarks.guessed.append(f"{log.files[0]} is from training, since {because}.")
+        if log.repeats_its_prompts and log.training_because == "one file holds many steps":
+            remarks.unknown.append(
+                f"{log.files[0].name} has the same prompts at each step. If they are for evaluation, write a file for "
+                "each step: the steps are then compared prompt by prompt."
+            )
+    if found.states:
+        remarks.found.append(f"The trainer's own curves, in {found.states[-1]}.")
+    if found.pairs:
+        remarks.found.append(f"Preference pairs, in {found.pairs}.")
+    for log in (log for log in found.logs if log.guess.fields):
+        mapped = ", ".join(f"`{path}` is the {name.replace('_', ' ')}" for name, path in log.guess.fields.items())
+        remarks.guessed.append(f"In {log.files[0].name}, {mapped}.")
+    left_out = found.others + ([] if found.training else found.datasets)
+    remarks.unknown += [f"Left out: files like {other}, which could be evaluated too." for other in left_out[:5]]
+
+
+def _dataset(file: Path, found: Survey, remarks: Remarks) -> Dataset | None:
+    dataset = read_dataset([Digests({}).file(str(file))])
+    if not found.logs:
+        remarks.off.append(f"{file.name} is not used: there are no rollouts to join it to.")
+    elif dataset.truth_field:
+        remarks.guessed.append(f"In {file.name}, `{dataset.truth_field}` is the ground truth.")
+    else:
+        remarks.unknown.append(f"{file.name} has no usual field for a ground truth. Name it in `data.ground_truth`.")
+    for log in found.logs[:1]:
+        _tell_matches(dataset, file, log, remarks)
+    return dataset
+
+
+def _tell_matches(dataset: Dataset, file: Path, log: Log, remarks: Remarks) -> None:
+    prompts = list({row["sample_id"]: row["prompt"] for row in log.rows}.values())
+    matched = sum(not isinstance(row, str) for row in dataset.match(prompts))
+    if matched:
+        remarks.found.append(f"{file.name} has a row for {matched:,} of {len(prompts):,} sampled prompts.")
+    else:
+        remarks.unknown.append(
+            f"{file} matches none of {len(prompts):,} prompts of {log.files[0].name}. Give the dataset that was "
+            "trained on, or name its prompt's field in `data.prompt`."
+        )
+
+
+def _tell_the_baseline(proposal: Proposal) -> None:
+    found, remarks = proposal.found, proposal.remarks
+    if proposal.base and not found.model:
+        remarks.off.append(f"The base model {proposal.base} is not used: no weights were found to compare it with.")
+        proposal.base = None
+    elif proposal.base:
+        remarks.found.append(f"The baseline is the base model, {proposal.base}.")
+    elif proposal.adapter and (named := named_base(Digests({}).file(str(proposal.adapter)), None)):
+        remarks.guessed.append(f"The baseline is the model that the adapters name, {named}. --base names another.")
+    elif found.model and Checkpoint.at(str(found.checkpoints[0])).step:
+        remarks.unknown.append(
+            f"The baseline, {found.checkpoints[0].name}, is already trained. Name the model before it with --base."
+        )
+
+
+def _tell_what_is_off(proposal: Proposal) -> None:
+    found, off = proposal.found, proposal.remarks.off
+    if not found.shards and (found.model or found.training or found.states):
+        off.append("Paired comparisons and the audit need evaluation rollouts: the same prompts at each checkpoint.")
+    if not found.training and (found.states or found.model):
+        off.append("What the reward teaches needs the training log: in TRL, set `log_completions=True`.")
+    if found.shards and not proposal.rewards.are_the_trainers:
+        off.append("The audit needs the rewards that were trained on: add --rewards FILE.py.")
+    if found.apart:
+        off.append(
+            f"The weights, as in {found.apart[0]}, are not used, since some evaluated steps have none. For drift, name "
+            f'them in [checkpoints] instead, and set `shards.files = "{found.by_step or "PATH/{step}.jsonl"}"`.'
+        )
+        return
+    if not found.model:
+        off.append("Drift, retention and a policy's preferences need weights, as .safetensors or .onnx.")
+        return
+    if not proposal.has_drift:
+        off.append("Drift needs two models, and for ONNX a file of inputs: set `inference.inputs`.")
+    off.append("Retention needs a corpus of text: set `retention.corpus`.")
+    if not found.pairs:
+        off.append("Preferences need a file of pairs: set `preference.pairs`.")
