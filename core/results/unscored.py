@@ -7,6 +7,7 @@ task's, flatter no checkpoint against the others.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 from typing import Any, Generic, TypeVar
 
@@ -86,7 +87,7 @@ class _Filling:
         if name is None or whole == f"missing/{name}" or sample is None or sample.weights is not None:
             return None
         label = self.metric.removeprefix(whole)
-        stack = next((facts.get("weights", {}) for facts in self._facts), {}) if name == "total" else {}
+        stack = self._facts[0].get("weights", {}) if name == "total" and self._facts else {}
         weights = {part: weight for part, weight in stack.items() if weight}
         shares = [results.samples.get(f"missing/{part}{label}") for part in (name, *weights)]
         if not any(shares):
@@ -118,7 +119,7 @@ class _Filling:
         filled = Sample(units, values).take(np.flatnonzero(~np.isnan(values)))
         return _Filled(filled, f"{whys[-1]}. If the extra ones had the worst score seen in the run")
 
-    @property
+    @cached_property
     def _facts(self) -> list[dict[str, Any]]:
         return [part.artifacts["scores"].facts for part in self.run.parts if "scores" in part.artifacts]
 

@@ -85,6 +85,8 @@ class Caller:
         arguments = self.convention.arguments(rows)
         if self.convention is OPENRLHF:
             return [_openrlhf_result(self._awaited(self.function(*arguments.values(), **self.options)))]
+        if self.convention is VERL and "prompt" in self.parameters:  # not verl's: math.symbolic reads it
+            arguments["prompt"] = rows.prompts[0]
         result = self._invoke(arguments)
         return [result] if self.convention is VERL else _one_per_row(result, len(rows))
 

@@ -36,8 +36,9 @@ class FunctionReward(RawScores):
     users_version: str | None
     logged: tuple[str, int] | None
     tokenizer: tuple[Source, ...]
+    max_tokens: int | None
     global_step: int | None
-    """This and the tokenizer are there only for a function that may read them."""
+    """These three are there only for a function that may read them."""
     memory_gb: float | None = field(compare=False)
     workers: int = field(compare=False)
 
@@ -58,7 +59,7 @@ class FunctionReward(RawScores):
             Limits(self.timeout, self.memory_gb),
             self.workers,
             self.logged,
-            completion_tokenizer(self.tokenizer) if self.tokenizer else None,
+            completion_tokenizer(self.tokenizer, self.max_tokens) if self.tokenizer else None,
             self.global_step,
         )
 
@@ -91,6 +92,7 @@ def plan_function(plan: Plan[RewardsConfig], reward: Reward, rollouts: Job, chec
         users_version=None if reward.version is None else str(reward.version),
         logged=(reward.column, reward.compare_rows) if reward.column and checkpoint else None,
         tokenizer=tokenizer or (),
+        max_tokens=plan.config.shards_of(checkpoint.split).max_tokens if tokenizer and checkpoint else None,
         global_step=checkpoint.checkpoint.step if checkpoint and function.mentions.may_read("trainer_state") else None,
         memory_gb=reward.memory_gb,
         workers=plan.config.execution.workers,

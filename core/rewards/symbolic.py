@@ -29,10 +29,9 @@ _ROOT = re.compile(r"\\?sqrt(\[3\])? ?(?:\(([^()]*)\)|(?<= )([0-9.]+|[a-z]))")
 _E_NOTATION = re.compile(r"(?<=[0-9])[eE]([-+]?[0-9]{2,3}|[0-9])(?![0-9a-z])")
 
 
-def equivalent(solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
+def equivalent(solution_str: str, ground_truth: Any, prompt: Any = None) -> float:
     if ground_truth is None:
         raise ValueError("it has no ground truth")
-    prompt = extra_info.get("prompt") if isinstance(extra_info, dict) else None
     truth, completion = str(ground_truth), Completion(solution_str, opens_reasoning(prompt))
     marked = completion.answer
     answer = marked.text if marked else _last_maths(completion.last_turn)

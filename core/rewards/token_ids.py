@@ -2,6 +2,7 @@
 that the tokenizer would choose, which are nearly always those that a trained model chose."""
 
 from functools import lru_cache
+from math import inf
 
 import tokenizers
 
@@ -12,7 +13,7 @@ from posteval.core.store import Source
 
 
 @lru_cache(maxsize=2)  # by content, so the checkpoints of a run share one
-def completion_tokenizer(files: tuple[Source, ...]) -> Tokenize:
+def completion_tokenizer(files: tuple[Source, ...], max_tokens: int | None) -> Tokenize:
     by_name = {file.name.rpartition("/")[2]: file for file in files}
     path = by_name[TOKENIZER].local()
     try:
@@ -25,11 +26,13 @@ def completion_tokenizer(files: tuple[Source, ...]) -> Tokenize:
     named = next(filter(None, (one.get("eos_token") for one in settings)), "")
     eos = tokenizer.token_to_id(named["content"] if isinstance(named, dict) else named)
 
+    most = max_tokens or inf
+
     def tokenize(outputs: list[str], finish_reasons: list[str | None]) -> list[list[int]]:
         """As in TRL, a completion ends in the end-of-text token unless it was cut off."""
         encoded = (encoding.ids for encoding in tokenizer.encode_batch_fast(outputs, add_special_tokens=False))
         return [
-            ids if eos is None or reason == "length" or ids[-1:] == [eos] else [*ids, eos]
+            ids if eos is None or reason == "length" or len(ids) >= most or ids[-1:] == [eos] else [*ids, eos]
             for ids, reason in zip(encoded, finish_reasons, strict=True)
         ]
 
