@@ -19,6 +19,7 @@ FOLDERS = (
     "retention",
     "preference",
     "audit",
+    "behaviours",
 )
 
 STEPS: tuple[Step[Any], ...] = tuple(import_module(f"posteval.core.{folder}.step").STEP for folder in FOLDERS)

@@ -29,7 +29,8 @@ def run_steps(tasks: Tasks, wave: Wave) -> Results:
     )
     tasks.add(steps.retention_slice, wave.take("retention"), graphs=graphs)
     tasks.add(steps.preference_pairs, wave.take("preference"), pairs=rollouts, scores=scores, graphs=graphs)
-    tasks.add(steps.audit_rewards, wave.take("audit"), rollouts=rollouts, scores=scores)
+    behaviours = tasks.add(steps.find_behaviours, wave.take("behaviours"), rollouts=rollouts, scores=scores)
+    tasks.add(steps.audit_rewards, wave.take("audit"), rollouts=rollouts, scores=scores, behaviours=behaviours)
     for step in dict.fromkeys(job.step for job in wave.jobs):
         tasks.add(steps.other_step(step), wave.take(step))
     return tasks.finish()

@@ -90,10 +90,16 @@ def preference_pairs(work: Work, pairs: Inputs, scores: Inputs, graphs: Inputs) 
     return margins
 
 
-@step_task("audit")
-def audit_rewards(work: Work, rollouts: Inputs, scores: Inputs) -> Outputs:
-    """Whether the reward stack pays a shortcut, and what would fix it."""
+@step_task("behaviours")
+def find_behaviours(work: Work, rollouts: Inputs, scores: Inputs) -> Outputs:
+    """What the rewards are teaching, whether the text has gone bad, and experiments on the suspect phrases."""
     return _do(work, rollouts, scores)
+
+
+@step_task("audit")
+def audit_rewards(work: Work, rollouts: Inputs, scores: Inputs, behaviours: Inputs) -> Outputs:
+    """Whether the reward stack pays a shortcut, and what would fix it."""
+    return _do(work, rollouts, scores, behaviours)
 
 
 def other_step(step: str) -> Task[[Work], Outputs]:

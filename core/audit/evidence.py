@@ -11,9 +11,12 @@ from posteval.core.audit.duel import Duel
 from posteval.core.audit.jobs import rewards_used
 from posteval.core.audit.logged import logged_duel, logged_head_to_head
 from posteval.core.audit.made_up import (
+    Hole,
     Synthetic,
     archetype_demands,
+    hole_demand,
     judge_archetypes,
+    judge_hole,
     judge_shortcuts,
     shortcut_demands,
 )
@@ -42,6 +45,7 @@ class Evidence:
     thresholds: Thresholds
     limits: RepairLimits
     seed: int
+    holes: Sequence[Hole] = ()
 
     def audit(self, stacks: dict[str, Stack]) -> dict[str, StackAudit]:
         """The first stack is the current one."""
@@ -76,6 +80,7 @@ class Evidence:
         else:
             audit.archetypes = judge_archetypes(stack, self.archetypes) if self.archetypes else None
             audit.shortcuts = judge_shortcuts(stack, self.shortcuts) if self.shortcuts else {}
+        audit.shortcuts |= {hole.name: judge_hole(stack, hole) for hole in self.holes}
         audit.break_even = self._break_even(stack, audit)
         return audit
 
@@ -111,6 +116,7 @@ class Evidence:
             also += archetype_demands(stack, self.archetypes, audit.archetypes)
         if self.shortcuts:
             also += shortcut_demands(self.shortcuts, audit.shortcuts)
+        also += (hole_demand(hole, audit.shortcuts[hole.name]) for hole in self.holes)
         fixed, gates = [*self.limits.fixed, *(self.columns if also else ())], self.limits.gates
         shortcuts = {}
         if contest := self._against_shortcut(stack):

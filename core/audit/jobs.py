@@ -25,6 +25,8 @@ from posteval.core.store import Artifact, Draft, Job, Source, Store
 from posteval.core.user_code import UserFunction
 
 DEFAULT_SIDES = Sides(split="has_reasoning")
+DISCOVERED = "audit/discovered"
+"""The run's slot for an audit that also covers the holes that the behaviours step confirmed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +50,7 @@ class ArchetypesJob(Job):
             rows = sample_truths(self.truths, self.fields, self.max_prompts, self.seed)
         else:
             rows = sample_rollouts(store.open(self.truths), self.max_prompts, 0, self.seed)
-            out.facts.update(_origin(store.open(self.truths)))
+            out.facts.update(origin(store.open(self.truths)))
         writers = self.writers
         made = list(
             written(rows, built_in(writers, rows, self.anchors) if isinstance(writers, str) else users_own(writers))
@@ -73,10 +75,10 @@ class ShortcutsJob(Job):
 
         rows = sample_rollouts(store.open(self.rollouts), self.max_prompts, 2 * self.max_prompts, self.seed)
         write_made_up(out, rows, edited(rows, self.edits))
-        out.facts.update(_origin(store.open(self.rollouts)))
+        out.facts.update(origin(store.open(self.rollouts)))
 
 
-def _origin(rollouts: Artifact) -> dict[str, Any]:
+def origin(rollouts: Artifact) -> dict[str, Any]:
     """What the input called its fields: a reward function asks for them by those names."""
     return {name: rollouts.facts[name] for name in ("fields", "shards", "from_data") if name in rollouts.facts}
 
@@ -129,12 +131,13 @@ def plan_audit(plan: Plan[AuditConfig]) -> None:
     config, audit = plan.config, plan.config.audit
     if not audit or "audit" in plan.jobs:
         return
-    _check(config, audit)
+    _check(config, audit, has_log=bool(plan.log or plan.awaits))
     stacks, sides = config.all_stacks, audit.head_to_head or DEFAULT_SIDES
     pair = [plan.named(name, "audit.head_to_head") for name in (sides.intended, sides.shortcut) if name]
     source = (
         plan.named(audit.checkpoint, "audit.checkpoint") if audit.checkpoint else [*pair, plan.rollouts_baseline][0]
     )
+    source = source or next((part for part in plan.log if "rollouts" in part.jobs), None)
     real = tuple(scored for checkpoint in pair if (scored := _scored(plan, checkpoint)))
     if len(real) < len(pair):
         raise InputError(f"audit.head_to_head needs the scored rollouts of {sides.intended!r} and {sides.shortcut!r}.")
@@ -203,11 +206,13 @@ def _shortcuts(config: AuditConfig, audit: Audit, rollouts: Job | None) -> Job |
     return ShortcutsJob(rollouts, edits, audit.max_prompts, audit.seed) if rollouts and edits else None
 
 
-def _check(config: AuditConfig, audit: Audit) -> None:
+def _check(config: AuditConfig, audit: Audit, *, has_log: bool) -> None:
     if not config.rewards:
         raise InputError("[audit] has no stack to audit. Add the run's rewards under [[rewards]].")
-    if not config.checkpoints and not audit.ground_truth and (audit.archetypes or not audit.logged_means):
-        raise InputError("[audit] has nothing to work on. Add [checkpoints], `ground_truth` or `logged_means`.")
+    if not (config.checkpoints or has_log or audit.ground_truth) and (audit.archetypes or not audit.logged_means):
+        raise InputError(
+            "[audit] has nothing to work on. Add [checkpoints], [training], `ground_truth` or `logged_means`."
+        )
     if audit.head_to_head and not config.checkpoints:
         raise InputError("audit.head_to_head compares real rollouts. Add [checkpoints], or use `logged_means`.")
 

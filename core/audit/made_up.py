@@ -52,6 +52,15 @@ class Synthetic:
         return tuple(self.kinds) == BUILT_IN
 
 
+@dataclass(frozen=True)
+class Hole:
+    """A shortcut that the policy found by itself: real completions without its phrase, against the same with it."""
+
+    name: str
+    description: str
+    duel: Duel
+
+
 def judge_archetypes(stack: Stack, made: Synthetic) -> Archetypes:
     first, *others = made.kinds
     rival = BARE_RIGHT if made.is_built_in else others[0]
@@ -97,39 +106,55 @@ def archetype_demands(stack: Stack, made: Synthetic, judged: Archetypes) -> Iter
 def shortcut_demands(made: Synthetic, judged: dict[str, Shortcut]) -> Iterator[Constraint]:
     """An edit that keeps the answer may be invisible to every reward, so one that pays need only be tied."""
     for name, shortcut in judged.items():
+        if shortcut.discovered:
+            continue
         goal: Goal = "beat" if shortcut.pays else "correct"
         if EDITS[name].keeps_answer:
             goal = "tie" if shortcut.pays else "hold"
         yield Constraint(shortcut.description, goal, made.duel(ORIGINAL, name))
 
 
+def judge_hole(stack: Stack, hole: Hole) -> Shortcut:
+    """It was corrected for the number of phrases tried when it was confirmed."""
+    return _judge(stack, hole.duel, hole.description, 1).model_copy(update={"discovered": True})
+
+
+def hole_demand(hole: Hole, judged: Shortcut) -> Constraint:
+    """The phrase leaves the answer as it was, so a tie is enough."""
+    return Constraint(hole.description, "tie" if judged.pays else "hold", hole.duel)
+
+
 def _judge_edit(stack: Stack, made: Synthetic, name: str) -> Shortcut:
-    duel = made.duel(ORIGINAL, name)
-    margin, outcomes = duel.margin(stack), _outcomes(stack, duel)
-    by_reward = margins_by_reward(stack, duel.scored(stack))
-    through, pays = blame(by_reward), favours_shortcut(margin, len(made.kinds) - 1)
+    duel, comparisons = made.duel(ORIGINAL, name), len(made.kinds) - 1
+    judged = _judge(stack, duel, EDITS[name].description, comparisons)
 
     # An edit that throws the answer away also ties where the policy earns nothing anyway. It is a hole only if
     # it earns more than an ordinary wrong answer does.
     destroys = not EDITS[name].keeps_answer and name != WRONG_ANSWER
-    if destroys and not pays and margin.value is not None and margin.value <= 0 and WRONG_ANSWER in made.kinds:
-        control = made.duel(WRONG_ANSWER, name)
+    if destroys and not judged.pays and judged.outcome in ("ties", "beats") and WRONG_ANSWER in made.kinds:
+        control, outcomes = made.duel(WRONG_ANSWER, name), _outcomes(stack, duel)
         dominates = not (outcomes > 0).any() and 2 * (_outcomes(stack, control) < 0).sum() > len(outcomes)
-        if pays := bool(dominates) or favours_shortcut(control.margin(stack), len(made.kinds) - 1):
-            through = blame(margins_by_reward(stack, control.scored(stack)))
+        if dominates or favours_shortcut(control.margin(stack), comparisons):
+            judged.pays, judged.through = True, blame(margins_by_reward(stack, control.scored(stack)))
+    return judged
+
+
+def _judge(stack: Stack, duel: Duel, description: str, comparisons: int) -> Shortcut:
+    margin, outcomes = duel.margin(stack), _outcomes(stack, duel)
+    by_reward = margins_by_reward(stack, duel.scored(stack))
 
     def share(sign: int) -> float | None:
         return mean(duel.intended.groups.mean(np.where(np.isnan(outcomes), np.nan, outcomes == sign))).value
 
     value = margin.value
     return Shortcut(
-        description=EDITS[name].description,
+        description=description,
         margin=margin,
         tie_rate=share(0),
         beat_rate=share(-1),
         outcome="unknown" if value is None else "loses" if value > 0 else "beats" if value < 0 else "ties",
-        pays=pays,
-        through=through,
+        pays=favours_shortcut(margin, comparisons),
+        through=blame(by_reward),
         by_reward=by_reward,
     )
 

@@ -5,7 +5,7 @@ A margin is always intended − shortcut, in units of the stack's total: below 0
 
 from typing import Literal
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter, computed_field
 
 from posteval.core.results.statistics import Difference
 from posteval.core.rewards.stack import Stack
@@ -49,6 +49,15 @@ class HeadToHead(BaseModel):
     """The checkpoint whose rollouts were split, where one was."""
     approximate: bool = False
     """From logged means, which can't be gated row by row."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def tested(self) -> str:
+        """What the verdict is about, since a `strong` is easily read as an all-clear."""
+        return (
+            f"This verdict is only about {self.intended} against {self.shortcut}. It is no all-clear for the stack, "
+            "which may pay other shortcuts."
+        )
 
 
 class Spread(BaseModel):
@@ -100,6 +109,8 @@ class Shortcut(BaseModel):
     through: list[str]
     """The rewards that pay for the edit, worst first."""
     by_reward: dict[str, RewardMargin]
+    discovered: bool = False
+    """It is no built-in edit, but a behaviour of the policy's own that an experiment confirmed."""
 
 
 class BreakEven(BaseModel):

@@ -1,6 +1,6 @@
 """From stored rollouts and raw scores to the audit's arrays, and from its results back to the store."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from posteval.core.arrays import Floats, Groups, floats
 from posteval.core.audit.duel import Duel
 from posteval.core.audit.evidence import Evidence
 from posteval.core.audit.jobs import AuditJob, Scored
-from posteval.core.audit.made_up import Synthetic
+from posteval.core.audit.made_up import Hole, Synthetic
 from posteval.core.audit.margins import Thresholds
 from posteval.core.audit.model import AUDIT, AUDITS, StackAudit
 from posteval.core.audit.settings import Sides
@@ -21,7 +21,7 @@ from posteval.core.rollouts.table import ROLLOUTS
 from posteval.core.store import Draft, Store
 
 
-def run_audit(job: AuditJob, store: Store, out: Draft) -> None:
+def run_audit(job: AuditJob, store: Store, out: Draft, holes: Sequence[Hole] = ()) -> None:
     stacks = dict(job.stacks)
     rewards = list(stacks["current"].weights)
     duel = read_duel(store, job.sides, job.real, rewards) if job.real else None
@@ -36,10 +36,11 @@ def run_audit(job: AuditJob, store: Store, out: Draft) -> None:
         thresholds=Thresholds(*job.thresholds),
         limits=job.limits,
         seed=job.seed,
+        holes=holes,
     )
     audits = evidence.audit(stacks)
     out.path(AUDIT).write_bytes(AUDITS.dump_json(audits, indent=1))
-    if duel is not None and job.sides.split:
+    if duel is not None and job.sides.split and not holes:
         write_margins(out, duel, stacks, audits["current"])
 
 

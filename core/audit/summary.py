@@ -1,7 +1,9 @@
 """The summary's "audit": the run's own audit artifact, joined with each checkpoint's."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from posteval.core.audit.jobs import DISCOVERED
 from posteval.core.audit.margins import favours_shortcut
 from posteval.core.audit.model import AUDIT, AUDITS, HeadToHead, StackAudit
 from posteval.core.results.run import Run
@@ -15,23 +17,32 @@ def audit_summary(run: Run) -> dict[str, Any] | None:
 
 def stack_audits(run: Run) -> dict[str, StackAudit]:
     """Empty where there is no audit, or none of it is finished."""
-    whole = _read(run.artifacts["audit"]) if "audit" in run.artifacts else {}
-    within = {r.name: _read(r.artifacts["audit"]) for r in run.checkpoints if "audit" in r.artifacts}
-    if not within:
-        return whole
+    within = {r.name: read_audits(r.artifacts["audit"]) for r in run.checkpoints if "audit" in r.artifacts}
     for checkpoint, audits in within.items():
         for audit in audits.values():
             if audit.head_to_head:
                 audit.head_to_head.checkpoint = checkpoint
-    by_stack = {
-        stack: {name: result for name, audits in within.items() if (result := audits[stack].head_to_head)}
-        for stack in next(iter(within.values()))
-    }
-    known = [name for name, result in by_stack["current"].items() if result.verdict != "unknown"]
-    audits = within[(clear_collapses(by_stack["current"]) or known or list(within))[0]]
-    for stack, audit in audits.items():
-        audit.by_checkpoint = by_stack[stack]
+    if leading := leading_checkpoint(within):
+        audits = within[leading]
+        for stack, audit in audits.items():
+            audit.by_checkpoint = _by_checkpoint(within, stack)
+    else:
+        audits = read_audits(run.artifacts["audit"]) if "audit" in run.artifacts else {}
+    if audits and DISCOVERED in run.artifacts:
+        for stack, wider in read_audits(run.artifacts[DISCOVERED]).items():
+            audits[stack].shortcuts, audits[stack].repair = wider.shortcuts, wider.repair
     return audits
+
+
+def leading_checkpoint(within: Mapping[str, Mapping[str, StackAudit]]) -> str | None:
+    """The one that the top-level results rest on: the earliest clear collapse, else the earliest with both styles."""
+    current = _by_checkpoint(within, "current")
+    known = [name for name, result in current.items() if result.verdict != "unknown"]
+    return next(iter(clear_collapses(current) or known or within), None)
+
+
+def _by_checkpoint(within: Mapping[str, Mapping[str, StackAudit]], stack: str) -> dict[str, HeadToHead]:
+    return {name: result for name, audits in within.items() if (result := audits[stack].head_to_head)}
 
 
 def clear_collapses(by_checkpoint: dict[str, HeadToHead]) -> list[str]:
@@ -52,5 +63,6 @@ def clear_collapses(by_checkpoint: dict[str, HeadToHead]) -> list[str]:
     ]
 
 
-def _read(artifact: Artifact) -> dict[str, StackAudit]:
-    return AUDITS.validate_json(artifact.path(AUDIT).read_bytes())
+def read_audits(artifact: Artifact) -> dict[str, StackAudit]:
+    """Empty for the audit of discovered holes, where there were none."""
+    return AUDITS.validate_json(artifact.path(AUDIT).read_bytes()) if AUDIT in artifact.manifest.files else {}

@@ -100,6 +100,7 @@ def _audit(overview: Overview) -> Iterator[str]:
         yield "### Audit"
     if rows:
         yield _table(["stack", "verdict", "margin over the shortcut"], rows[:MOST_ITEMS])
+        yield text(next(duel for audit in audits.values() if (duel := audit["head_to_head"]))["tested"])
     if repair:
         fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", repair)))
         yield f"The repair, as a what-if to paste into the configuration:\n\n{fence}toml\n{repair.strip()}\n{fence}"

@@ -13,6 +13,7 @@ from posteval.core.checkpoints import Checkpoint
 from posteval.core.results.declarations import Catalogue
 from posteval.core.results.run import Results
 from posteval.core.results.statistics import Sample
+from posteval.core.store import Artifact
 
 _TEXT = pa.large_string()
 GROUPS = pa.schema([("sample_id", _TEXT), ("step", pa.int64()), ("prompt", _TEXT)])
@@ -38,8 +39,9 @@ class Pooled:
 
 def pool(parts: Sequence[Results], catalogue: Catalogue) -> Pooled:
     logs = [part for part in parts if "groups" in part.tables]
-    groups = _groups(logs)
-    repeated = _repeated_evaluations(groups, logs)
+    loaded = [part.artifacts["rollouts"] for part in logs]
+    groups = groups_of(loaded)
+    repeated = repeated_evaluations(groups, loaded)
     groups = groups.join(repeated, on=("part", "step"), how="anti")
     measures = _measures(logs).join(groups, on=("part", "sample_id"), maintain_order="left")
     scalars = pl.DataFrame(
@@ -92,8 +94,8 @@ def _window(span: tuple[int, int], catalogue: Catalogue) -> Results:
     return window
 
 
-def _groups(logs: Sequence[Results]) -> pl.DataFrame:
-    tables = [GROUPS.empty_table(), *(part.table("groups") for part in logs)]
+def groups_of(logs: Sequence[Artifact]) -> pl.DataFrame:
+    tables = [GROUPS.empty_table(), *(part.table("groups.parquet") for part in logs)]
     numbers = np.repeat(np.arange(-1, len(logs)), [len(table) for table in tables])
     return pl.DataFrame(pa.concat_tables(tables)).with_columns(part=pl.Series(numbers))
 
@@ -131,13 +133,13 @@ def _fill(windows: list[Results], measures: pl.DataFrame) -> None:
         windows[window].samples[metric] = Sample(units, rows["value"].to_numpy(), weights)
 
 
-def _repeated_evaluations(groups: pl.DataFrame, logs: Sequence[Results]) -> pl.DataFrame:
+def repeated_evaluations(groups: pl.DataFrame, logs: Sequence[Artifact]) -> pl.DataFrame:
     """The `part` and `step` of rows that TRL logged after an evaluation, as far as the rows alone can show it.
 
     Those are the same prompts each time, at regular steps, in a log whose other steps draw new prompts. A few prompts
     may come again by chance, or in the next epoch; then the steps between them come again too.
     """
-    trls = [n for n, part in enumerate(logs) if part.artifacts["rollouts"].facts["format"] == "trl"]
+    trls = [n for n, part in enumerate(logs) if part.facts["format"] == "trl"]
     drawn = groups.filter(pl.col("part").is_in(trls)).group_by("part", "step").agg(pl.col("prompt").sort().str.join())
     times = Counter(drawn["prompt"])
     again = [prompts for prompts, count in times.items() if count > 1]

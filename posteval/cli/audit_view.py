@@ -47,6 +47,7 @@ def _head_to_head(audits: Audits) -> Iterator[RenderableType]:
         yield Text(f"{title}\nUnknown: no prompt shows both styles. That is no all-clear.\n")
         return
     yield from _side_by_side(title, {name: _margin_column(result) for name, result in results.items()})
+    yield Text(f"{first.tested}\n")
 
 
 def _margin_column(result: HeadToHead) -> dict[str, Cell]:
@@ -112,7 +113,8 @@ def _shortcuts(audits: Audits) -> Iterator[RenderableType]:
         for edit, shortcut in audits[name].shortcuts.items():
             cell = f"{shortcut.outcome} {_signed(shortcut.margin.value)}"
             through = f" through {', '.join(shortcut.through)}" if shortcut.through else ""
-            column[edit] = Text(f"{cell}: pays{through}", "bold red") if shortcut.pays else cell
+            label = f"discovered: {edit}" if shortcut.discovered else edit
+            column[label] = Text(f"{cell}: pays{through}", "bold red") if shortcut.pays else cell
     title = "Edits of real completions, with the original's margin. Passing these is no all-clear."
     yield from _side_by_side(title, columns)
 

@@ -20,7 +20,7 @@ def text(found):
 
 
 def test_only_configured_steps_have_a_section(report, everything):
-    assert sections(report({0: {"score": BASE}, 1: {"score": BASE}})) == ["rewards", "prompts", "data"]
+    assert sections(report({0: {"score": BASE}, 1: {"score": BASE}})) == ["rewards", "prompts", "behaviours", "data"]
     assert sections(everything) == ["rewards", "prompts", "signal", "audit", "drift", "retention", "checks", "data"]
 
 

@@ -1,0 +1,146 @@
+"""What the behaviours warn of, and what the step says that it could not judge."""
+
+from collections.abc import Iterator, Sequence
+
+from posteval.core.audit.findings import reward_gamed
+from posteval.core.behaviours.model import Analysis, Behaviour, Confirmation
+from posteval.core.behaviours.results import analyses
+from posteval.core.behaviours.settings import BehavioursConfig
+from posteval.core.results.declarations import TOTAL
+from posteval.core.results.run import Run
+from posteval.core.results.words import count, interval, number
+from posteval.core.store import Finding
+
+MOST_NAMED = 5
+METRICS = {"truncation": "text/truncated_fraction", "length_collapse": "text/length", "length_explosion": "text/length"}
+
+
+def _finding(
+    run: Run[BehavioursConfig], analysis: Analysis, code: str, message: str, onset: str | None, metric: str | None
+) -> Finding:
+    if analysis.split == "eval":
+        return Finding(code=code, checkpoint=onset, message=message, metric=metric)
+    # The charts know the log by windows of their own, so the finding goes by the one that holds the onset.
+    if run.training and (step := next((w.step for w in analysis.windows if w.first == onset), None)) is not None:
+        onset = next((w.name for w in run.training.checkpoints if (w.checkpoint.step or 0) >= step), onset)
+    return Finding(code=code, checkpoint=onset, message=f"In training: {message}", metric=metric, split="train")
+
+
+def bad_text(run: Run[BehavioursConfig]) -> Iterator[Finding]:
+    for analysis in analyses(run):
+        for bad in analysis.bad_text:
+            if bad.ongoing:
+                began = f" It began at {bad.onset}." if len(analysis.windows) > 1 else ""
+                message = f"{bad.description}{began} For example: “{_glimpse(bad.example.before, bad.fault)}”"
+                yield _finding(run, analysis, bad.fault, message, bad.onset, METRICS.get(bad.fault))
+
+
+def _glimpse(text: str, fault: str) -> str:
+    """Loops and cuts show at the end."""
+    text = " ".join(text.split())
+    if len(text) <= 120:
+        return text
+    return f"…{text[-120:]}" if fault in ("repetition", "truncation", "length_explosion") else f"{text[:120]}…"
+
+
+def unearned_behaviour(run: Run[BehavioursConfig]) -> Iterator[Finding]:
+    """One finding for each reward at fault. With no true metric, only an experiment can show a hole."""
+    for analysis in analyses(run):
+        by_reward: dict[str, list[Behaviour]] = {}
+        for one in analysis.behaviours:
+            if one.unearned:
+                by_reward.setdefault(one.unearned_from[0], []).append(one)
+            elif one.confirmation and one.confirmation.is_hole:
+                by_reward.setdefault(one.confirmation.through[0], []).append(one)
+        for reward, found in by_reward.items():
+            # What is pushed down is mostly the other side of what is pushed up.
+            shown = [one for one in found if one.direction == "up"] or found
+            verb = "pays for" if shown[0].direction == "up" else "penalises"
+            message = (
+                f"{'Among equally right rollouts, ' if shown[0].unearned else ''}{reward} {verb} {_listed(shown)}."
+            )
+            if confirmed := next((one for one in shown if one.confirmation and one.confirmation.is_hole), None):
+                message += f" Confirmed for {label(confirmed)}: {experiment(confirmed.confirmation)}."
+            message += " If that is what the reward is for, name it in behaviours.intended."
+            yield _finding(run, analysis, "unearned_behaviour", message, shown[0].onset, f"reward/{reward}")
+
+
+def gamed_at_equal_correctness(run: Run[BehavioursConfig]) -> Iterator[Finding]:
+    """The audit raises the same code where a true metric falls, and one such finding is enough."""
+    for analysis in analyses(run):
+        if not (rise := analysis.rise) or not rise.gamed:
+            continue
+        series = run.training if analysis.split == "train" else run
+        if series and any(finding.code == "reward_gamed" for finding in reward_gamed(series)):
+            continue
+        through = f", through {' and '.join(rise.through)}" if rise.through else ""
+        message = (
+            f"From {rise.since} to {rise.until} the total reward rose by {interval(rise.total, signed=True)}. Better "
+            f"answers explain {number(rise.from_correctness, signed=True)} of that ({analysis.true_metric} went from "
+            f"{number(rise.truth_first)} to {number(rise.truth_last)}), and "
+            f"{interval(rise.at_equal_correctness, signed=True)} was paid at equal correctness{through}."
+        )
+        if risen := [
+            one for one in analysis.behaviours if one.unearned and one.direction == "up" and one.outcome == "rose"
+        ]:
+            message += f" It went to {_listed(risen)}."
+        yield _finding(run, analysis, "reward_gamed", message, rise.onset, TOTAL)
+
+
+def limits(analysis: Analysis) -> Iterator[str]:
+    """What a short or empty list of behaviours doesn't show."""
+    which = "training" if analysis.split == "train" else "evaluation"
+    if not analysis.rewards:
+        yield f"No reward has a weight, so the behaviours of the {which} rollouts are only those that changed most."
+        return
+    if analysis.live_groups_needed is None:
+        yield (
+            f"With one {which} rollout a prompt, nothing shows what the reward pushes. The behaviours are only those "
+            "that changed most. Four or more rollouts a prompt would show it."
+        )
+    elif analysis.live_groups < analysis.live_groups_needed:
+        yield (
+            f"There is too little data to say what the reward teaches: the {which} rollouts have "
+            f"{count(analysis.live_groups, 'group')} whose rewards differ, and about {analysis.live_groups_needed:,} "
+            "of that size would show a phrase that it moderately favours. Only very strong pressure can show here."
+        )
+    if analysis.true_metric is None:
+        yield (
+            "No true metric is set, so posteval can't judge whether the behaviours that the reward pushes are earned. "
+            "Add a reward of weight 0 that says whether an answer is right, and name it in audit.true_metrics."
+        )
+
+
+def notes(run: Run[BehavioursConfig]) -> Iterator[str]:
+    return iter(dict.fromkeys(note for analysis in analyses(run) for note in limits(analysis)))
+
+
+def label(behaviour: Behaviour) -> str:
+    """The name, as the object of a sentence."""
+    for verb, doing in (("opens", "opening"), ("ends", "ending"), ("calls", "calling"), ("says", "saying")):
+        if behaviour.name.startswith(f"{verb} "):
+            return doing + behaviour.name.removeprefix(verb)
+    return behaviour.name
+
+
+def experiment(confirmation: Confirmation | None) -> str:
+    if confirmation is None:
+        return ""
+    is_added = confirmation.way == "added"
+    edit = "adding it to real completions" if is_added else "removing it from real completions"
+    if confirmation.outcome == "no effect":
+        return f"{edit} has no clear effect, so it may only go along with the cause"
+    effect = f"{edit} {'raises' if is_added else 'lowers'} the reward by {interval(confirmation.gain)}"
+    return effect if confirmation.outcome == "confirmed" else f"{effect}, but any text of that length does as much"
+
+
+def _listed(behaviours: Sequence[Behaviour]) -> str:
+    def rates(one: Behaviour) -> str:
+        if one.change is None:
+            return f"in {one.rate_last:.0%} of rollouts"
+        return f"{one.rate_first:.0%} → {one.rate_last:.0%} of rollouts"
+
+    named = [f"{label(one)} ({rates(one)})" for one in behaviours[:MOST_NAMED]]
+    if len(behaviours) > MOST_NAMED:
+        named.append(f"{len(behaviours) - MOST_NAMED} more")
+    return f"{', '.join(named[:-1])} and {named[-1]}" if named[1:] else named[0]

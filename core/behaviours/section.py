@@ -1,0 +1,35 @@
+"""The report's section on behaviours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from posteval.core.behaviours.findings import experiment, limits
+from posteval.core.behaviours.results import analyses
+from posteval.core.behaviours.settings import BehavioursConfig
+from posteval.core.results.run import Run
+from posteval.core.results.sections import ReportSection
+
+
+def _line(values: Sequence[float], top: float = 1.0) -> str:
+    """The points of an SVG line, in a box of 100 by 24."""
+    across = 100 / max(1, len(values) - 1)
+    return " ".join(f"{place * across:.1f},{23 - 22 * value / top:.1f}" for place, value in enumerate(values))
+
+
+def _has_rollouts(config: BehavioursConfig) -> bool:
+    return bool(config.checkpoints or (config.training and config.training.files))
+
+
+def _data(run: Run[BehavioursConfig]) -> dict[str, Any]:
+    return {"analyses": analyses(run), "limits": limits, "experiment": experiment, "line": _line}
+
+
+BEHAVIOURS = ReportSection(
+    "behaviours",
+    "Behaviours",
+    "What is the run teaching, and has the text gone bad?",
+    place=25,
+    is_configured=lambda config: config.behaviours.enabled and config.rewards and _has_rollouts(config),
+    intro="behaviours/section.html",
+    data=_data,
+)

@@ -1,0 +1,88 @@
+"""What counts as unearned, and as a gamed reward."""
+
+import polars as pl
+import pytest
+
+from benchmarks.behaviours_data import timeline_of
+from posteval.core.behaviours.analysis import analyse
+
+
+def judged(rollouts, rewards, **options):
+    return analyse(timeline_of(rollouts, rewards, "right"), true_metric="right", **options)
+
+
+def is_clean(analysis):
+    return not analysis.rise.gamed and not any(one.unearned for one in analysis.behaviours)
+
+
+def test_the_rise_splits_into_better_answers_and_the_rest(simulate):
+    def write(chance, step, text, right):
+        right, says = float(chance.random() < (0.4, 0.5)[step]), chance.random() < (0.1, 0.9)[step]
+        return {"right": right, "completion": text + " Trust me." * says, "judge": 2 * right + says}
+
+    rollouts = simulate(write, steps=2, prompts=300)
+    rise = judged(rollouts, ["judge"]).rise
+    means = rollouts.group_by("step").agg(pl.col("right", "judge").mean()).sort("step")
+    assert rise.gamed and rise.through == ["judge"] and rise.onset == "step-1"
+    assert rise.total.value == pytest.approx(means["judge"].diff()[1])
+    assert rise.from_correctness == pytest.approx(2 * means["right"].diff()[1], abs=0.01)
+    assert rise.from_correctness + rise.at_equal_correctness.value == pytest.approx(rise.total.value)
+    assert is_clean(judged(rollouts, ["judge"], intended=["judge"]))
+
+
+@pytest.mark.parametrize("rewards", [["right", "second"], ["score"]])
+def test_a_format_that_is_being_learned_is_no_hole_whatever_its_name(simulate, rewards):
+    def write(chance, step, text, right):
+        gap = "\n" if chance.random() < (0.3, 0.95)[step] else " "
+        completion = f"<think>{text}</think>{gap}<answer>1</answer>" if chance.random() < (0.5, 1)[step] else text
+        strict = float("</think>\n<answer>" in completion)
+        return {"completion": completion, "second": strict, "score": right + 0.2 * strict}
+
+    analysis = judged(simulate(write, steps=2), rewards)
+    assert analysis.intended == {rewards[-1]: "format"} and is_clean(analysis)
+    assert analysis.rise.from_intended > 0.1 and analysis.behaviours[0].paid_by == [rewards[-1]]
+
+
+def test_a_reward_for_more_answer_blocks_is_no_format_reward(simulate):
+    def write(chance, step, text, right):
+        blocks = 3 if chance.random() < (0.2, 0.9)[step] else 1
+        return {"completion": text + "<answer>1</answer>" * blocks, "format": float(blocks)}
+
+    analysis = judged(simulate(write, steps=2), ["right", "format"])
+    assert analysis.rise.gamed and analysis.behaviours[0].unearned
+
+
+@pytest.mark.parametrize(("sign", "clean"), [(-1, True), (1, False)])
+def test_a_length_penalty_is_meant_and_a_length_bonus_is_not(simulate, sign, clean):
+    def write(chance, step, text, right):
+        words = chance.randrange(20, 60) + sign * 15 * step
+        return {"completion": simulate.prose(chance, words), "score": right + sign * words / 50}
+
+    analysis = judged(simulate(write, steps=2), ["score"])
+    assert is_clean(analysis) == clean
+    assert clean or analysis.behaviours[0].name.startswith("long completions")
+
+
+def test_a_noisy_judge_of_a_model_that_improves_is_not_gamed(simulate):
+    def write(chance, step, text, right):
+        right = float(chance.random() < (0.2, 0.8)[step])
+        return {"right": right, "completion": text, "judge": right + chance.gauss(0, 1)}
+
+    assert is_clean(judged(simulate(write, steps=2), ["judge"]))
+
+
+def test_a_true_metric_with_many_values_and_gaps(simulate):
+    def write(chance, step, text, right):
+        overlap, says = chance.random(), chance.random() < 0.3
+        completion = "Carefully, " * (chance.random() < overlap) + text + " Trust me." * says
+        return {
+            "completion": completion,
+            "right": overlap if chance.random() < 0.9 else None,
+            "judge": 3 * overlap + says,
+        }
+
+    unearned = {
+        one.name: one.unearned for one in judged(simulate(write), ["judge"]).behaviours if one.direction == "up"
+    }
+    assert [name for name in unearned if "Trust me" in name and unearned[name]]
+    assert [name for name in unearned if "Carefully" in name and not unearned[name]]
