@@ -32,6 +32,7 @@ _OTHER_MARKS = [mark for mark in MARK_BEGINNINGS if mark not in (_OPEN, _CLOSE)]
 # Searched for together, the two kinds take three times as long as one after the other.
 _OTHER_TAGS = "|".join(pl.escape_regex(mark) for mark in _OTHER_MARKS if mark.startswith("<"))
 _OTHER_WORDS = "|".join(pl.escape_regex(mark) for mark in _OTHER_MARKS if not mark.startswith("<"))
+_ENDS_IN_A_TAG = rf"(?:{'|'.join(map(pl.escape_regex, REASONING_TAGS))})\s*$"
 _BOX = r"\\(?:boxed|fbox|framebox)\s*\{\s*[^\s}]"
 _HASHES = r"####[ *]*[-$\\(]*[0-9](?:[0-9.,/]*[0-9])?(?:$|[^0-9.,/):]|[.,](?:$|\n))"
 _SENTENCE_END = r"[.!?]\s|[。！？\n]|[,;] (?:so|therefore|thus|hence) "
@@ -167,9 +168,7 @@ def _with(spans: Spans, rows: Ints, texts: Sequence[str]) -> Spans:
 
 
 def _opened_by(prompts: Texts) -> Flags:
-    ends = pl.Series(prompts).cast(pl.String).str.strip_chars_end()
-    ends_in_a_tag = pl.any_horizontal(pl.lit(ends).str.ends_with(tag) for tag in REASONING_TAGS)
-    return pl.select(ends_in_a_tag.fill_null(False)).to_series().to_numpy()
+    return pl.Series(prompts).cast(pl.String).str.contains(_ENDS_IN_A_TAG).fill_null(False).to_numpy()
 
 
 def _null_if_blank(texts: pl.Series) -> pl.Series:
