@@ -53,16 +53,26 @@ def with_base(found: list[Checkpoint], location: str | None, *, add: bool) -> li
 
 
 def plan_base_note(plan: Plan[ModelsConfig]) -> None:
-    """TRL saves ref/ where it was handed a model that already had an adapter, which may be new or trained."""
-    if not (plan.baseline and plan.baseline.checkpoint.weights_only and plan.config.checkpoints):
+    """Where the base model needs the user's attention, though nothing fails."""
+    base = plan.checkpoints.get(BASE)
+    if not (base and base.checkpoint.weights_only and plan.config.checkpoints):
         return
+    location, folder = base.checkpoint.url, plan.config.folder
+    # TRL saves this where it was handed a model that already had an adapter, which may be new or trained.
     ref = f"{plan.found[-1].url}/ref"
-    if plan.config.checkpoints.base is None and filesystem(ref).isfile(f"{ref}/{ADAPTER_CONFIG}"):
+    if base.record and not (on_hand(location, folder) or can_be_fetched(location, folder)):
         text = (
-            f"The baseline is the base model with no adapter, but training started from the adapter in {ref}. "
+            f"The base model is no longer at {location}. Its results are kept, but nothing new can be run on it or "
+            "on its adapters. If it was moved, set checkpoints.base to where it is now."
+        )
+    elif plan.config.checkpoints.base is None and filesystem(ref).isfile(f"{ref}/{ADAPTER_CONFIG}"):
+        text = (
+            f"Step 0 is the base model with no adapter, but training started from the adapter in {ref}. "
             "If that was already trained, copy it out of the checkpoint, and set checkpoints.base to the copy."
         )
-        plan.add("base/note", Note(text))
+    else:
+        return
+    plan.add("base/note", Note(text))
 
 
 def _named_by_adapters(config: ModelsConfig, found: list[Checkpoint]) -> str | None:

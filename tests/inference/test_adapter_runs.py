@@ -98,6 +98,7 @@ def test_results_and_the_base_model_outlive_the_adapters(tmp_path, config):
         shutil.rmtree(tmp_path / "project" / gone)
         plan = build(tmp_path, config)
         assert keys(plan) == before and plan.baseline.name == "base"
+    assert plan.jobs["base/note"].text.startswith(f"The base model is no longer at {tmp_path}/project/models/start.")
 
 
 def test_a_key_covers_the_adapter_and_its_base_model(tmp_path, config, save_llama):
