@@ -58,12 +58,16 @@ def test_results_outlive_the_baseline_and_later_drift_still_works(tmp_path, run,
     assert change["drift/relative_change/outputs/y"] == pytest.approx(expected, rel=1e-5)
 
 
+def drift_notes(summary):
+    return [note for note in summary["notes"] if "drift" in note["message"]]
+
+
 def test_a_baseline_deleted_before_these_settings_gives_no_drift(tmp_path, run, infer):
     infer('inputs = "x.npy"')
     shutil.rmtree(tmp_path / "run/step-1")
     plan = infer('inputs = "x.npy"\nprobes = ["hidden"]').plan
     assert set(plan.checkpoints["step-2"].jobs) == {"activations"}
-    [note] = publish(plan).summary["notes"]
+    [note] = drift_notes(publish(plan).summary)
     assert note["message"].startswith("There is no drift: the baseline, step-1, was deleted")
 
 
@@ -73,13 +77,13 @@ def test_a_baseline_deleted_before_it_ran_at_all_says_why_there_is_no_drift(tmp_
     shutil.rmtree(tmp_path / "run/step-1")
     summary = summarise(tmp_path, config)
     assert [checkpoint["status"] for checkpoint in summary["checkpoints"]] == ["deleted", "complete"]
-    assert "the baseline, step-1, was deleted" in summary["notes"][0]["message"]
+    assert "the baseline, step-1, was deleted" in drift_notes(summary)[0]["message"]
 
 
 def test_a_checkpoint_deleted_before_these_settings_says_why_it_has_no_drift(tmp_path, run, infer):
-    assert not publish(infer('inputs = "x.npy"').plan).summary["notes"]
+    assert not drift_notes(publish(infer('inputs = "x.npy"').plan).summary)
     shutil.rmtree(tmp_path / "run/step-2")
-    [note] = publish(infer('inputs = "x.npy"\nprobes = ["hidden"]').plan).summary["notes"]
+    [note] = drift_notes(publish(infer('inputs = "x.npy"\nprobes = ["hidden"]').plan).summary)
     assert (note["message"][:17], note["checkpoints"]) == ("There is no drift", ["step-2"])
 
 
