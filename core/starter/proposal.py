@@ -119,6 +119,11 @@ def _tell_what_is_where(found: Survey, remarks: Remarks) -> None:
     for log in (log for log in found.logs if log.guess.fields):
         mapped = ", ".join(f"`{path}` is the {name.replace('_', ' ')}" for name, path in log.guess.fields.items())
         remarks.guessed.append(f"In {log.files[0].name}, {mapped}.")
+    for log in found.logs:
+        if lacking := [column for column in log.guess.logged if not log.is_everywhere(column)]:
+            remarks.unknown.append(
+                f"Only some files have {', '.join(lacking)}, so that score is not used. Are they all of one run?"
+            )
     left_out = found.others + ([] if found.training else found.datasets)
     remarks.unknown += [f"Left out: files like {other}, which could be evaluated too." for other in left_out[:5]]
 

@@ -129,3 +129,11 @@ def test_wordles_recovered_weights_give_its_logged_mean(tmp_path):
     summary = summarise(tmp_path, configuration(propose(public_data("formats/verifiers/wordle")), "run", tmp_path))
     assert value_of(summary, "reward/total") == pytest.approx(1.1991, abs=5e-5)
     assert "reward/format_reward_func" in summary["checkpoints"][0]["metrics"]
+
+
+def test_a_score_that_only_some_checkpoints_have_is_named(tmp_path):
+    row = {"sample_id": "a", "epoch": 1, "target": "4", "completion": "4"}
+    write_jsonl(tmp_path / "run/step-1.jsonl", [row | {"scores.match": 1}])
+    write_jsonl(tmp_path / "run/step-2.jsonl", [row])
+    assert list(rewards_for(tmp_path / "run", tmp_path)[0]) == ["correct"]
+    assert "Only some files have scores.match" in remarks_on(tmp_path / "run")
