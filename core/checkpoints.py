@@ -51,6 +51,8 @@ class Checkpoint:
     """Whether it is the model before training."""
     weights_only: bool = False
     """Whether it is a base model from outside the run. Then it has no other files, and `url` may be a hub name."""
+    rollouts_only: bool = False
+    """Whether it is a step that was evaluated, but whose weights were not saved."""
     base: str | None = None
     """Where the run's base model is, if that is known: a path or a hub name."""
 

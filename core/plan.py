@@ -19,8 +19,8 @@ from posteval.core.user_code import UserFunction
 J = TypeVar("J", bound=Job)
 
 
-class WeightsOnly(Exception):
-    """A planner asked the base model for files other than weights. That planner skips it, with no error."""
+class HasNoSuchFiles(Exception):
+    """A planner asked for files of a checkpoint that is only weights, or only rollouts. It is skipped."""
 
 
 class Record(BaseModel):
@@ -66,8 +66,8 @@ class CheckpointPlan(Slots):
     def files(self, role: str, *patterns: str) -> tuple[Source, ...]:
         """The checkpoint's files that match any pattern (or the file that it is), or else those that had
         this role before they were deleted. Raises InputError where there are none."""
-        if self.checkpoint.weights_only:
-            raise WeightsOnly
+        if self.checkpoint.weights_only or self.checkpoint.rollouts_only:
+            raise HasNoSuchFiles
         url = self.checkpoint.url
         exists = filesystem(url).exists(url)
         if self.checkpoint.is_file:
@@ -156,10 +156,21 @@ class Plan(Slots, Generic[ConfigT]):
 
     @property
     def rollouts_baseline(self) -> CheckpointPlan | None:
-        """The baseline for all that needs rollouts. Where the base model has none, the checkpoint after it."""
+        """The baseline for all that needs rollouts. Where it has only weights, the first checkpoint that has some."""
         baseline = self.baseline
-        if baseline and baseline.checkpoint.weights_only and "rollouts" not in baseline.jobs:
-            return baseline.after
+        while baseline and "rollouts" not in baseline.jobs and self._may_lack_rollouts(baseline):
+            baseline = baseline.after
+        return baseline
+
+    def _may_lack_rollouts(self, planned: CheckpointPlan) -> bool:
+        return planned.checkpoint.weights_only or bool(self.facts.get("joined_by_step") and not planned.problems)
+
+    @property
+    def weights_baseline(self) -> CheckpointPlan | None:
+        """The baseline for all that needs weights. Where it has only rollouts, the first checkpoint that has some."""
+        baseline = self.baseline
+        while baseline and baseline.checkpoint.rollouts_only:
+            baseline = baseline.after
         return baseline
 
     def named(self, name: str, setting: str) -> CheckpointPlan:

@@ -132,7 +132,7 @@ def plan_covariance(plan: Plan[CovarianceConfig], checkpoint: CheckpointPlan) ->
         if isinstance(endpoints.activations, Stored) and not _still_serves(plan, checkpoint, endpoints):
             checkpoint.add("covariance/note", Note(f"There is no covariance: the checkpoint {TOO_LATE}"))
             return
-    elif checkpoint.checkpoint.is_file:
+    elif checkpoint.checkpoint.is_file and not checkpoint.checkpoint.rollouts_only:
         raise InputError(
             f"covariance.endpoints names files inside a checkpoint's folder, but {checkpoint.checkpoint.url} is a "
             'file. Give each checkpoint a folder, or use "inference:NAME".'

@@ -9,7 +9,8 @@ from posteval.core.config import Config
 from posteval.core.engine.ledger import read_digests, read_log_records, read_records
 from posteval.core.errors import InputError, PostevalError, suggest
 from posteval.core.models.base_model import base_location, plan_base_note, with_base
-from posteval.core.plan import CheckpointPlan, Plan, Record, Slots, WeightsOnly
+from posteval.core.plan import CheckpointPlan, HasNoSuchFiles, Plan, Record, Slots
+from posteval.core.rollouts.by_step import any_step, first_of_each_kind, with_evaluated_steps
 from posteval.core.step_definition import Step
 from posteval.core.steps import STEPS
 from posteval.core.store import Store
@@ -29,8 +30,12 @@ def make_plan(config: Config, select: Selection | None = None, store: Store | No
     found = _checkpoints(config, records)
     if found and found[0].weights_only:
         records |= read_records(store, Checkpoints.model_construct(paths=(found[0].url,)))
+    if pattern := any_step(config):
+        records = read_records(store, Checkpoints.model_construct(glob=pattern)) | records
+        found = with_evaluated_steps(found, config, digests, (record.checkpoint for record in records.values()))
     baseline = _baseline(config, found)
     selected = set(select(found) if select else (checkpoint.name for checkpoint in found))
+    selected.update(checkpoint.name for checkpoint in first_of_each_kind(found, config, digests))
     wanted = {baseline, *records, *selected}
     if found and found[0].weights_only:  # what the base model lacks is measured against the checkpoint after it
         wanted.add(found[1].name)
@@ -119,7 +124,7 @@ def _baseline(config: Config, found: list[Checkpoint]) -> str:
 def _keeping_problems(slots: Slots) -> Iterator[None]:
     try:
         yield
-    except WeightsOnly:
+    except HasNoSuchFiles:
         pass
     except PostevalError as error:
         slots.problems.append(error)

@@ -87,10 +87,9 @@ def _lacks(config: Config, seen: _Seen, before: _Seen | None) -> Iterator[str]:
     yield from _verl_tracker(seen)
     if config.shards or config.rewards:
         shards = config.shards or Shards()
-        # Beside [preference], the rewards may be there only to judge the pairs.
-        if not seen.shards and (config.shards or config.covariance or not config.preference):
+        if not seen.shards and config.rollouts_wanted == "required" and not shards.are_by_step:
             yield f"nothing in it matches {shards.files!r}"
-        if shards.ranks and seen.shards < shards.ranks:
+        if shards.ranks and not shards.are_by_step and seen.shards < shards.ranks:
             yield f"it has {seen.shards} of its {shards.ranks} shards"
         # Only a guess, so it lapses: the trainer may have been restarted on fewer devices.
         if not shards.ranks and before and seen.shards < before.shards and seen.idle < config.execution.stuck_seconds:

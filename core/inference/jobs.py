@@ -113,7 +113,7 @@ def _wanted(plan: Plan[InferenceConfig], checkpoint: CheckpointPlan) -> Activati
         return None
     if settings.inputs == COMPLETIONS and not plan.config.shards:
         raise InputError(f'inference.inputs = "{COMPLETIONS}" needs a [shards] section, which says where they are.')
-    if settings.inputs == COMPLETIONS and checkpoint.checkpoint.weights_only and "rollouts" not in checkpoint.jobs:
+    if settings.inputs == COMPLETIONS and "rollouts" not in checkpoint.jobs:
         if not settings.fixed_model:
             language_model(plan, checkpoint)  # drift needs it, and what is wrong with it is reported here
         return None
@@ -134,19 +134,21 @@ def has_drift(config: InferenceConfig) -> bool:
 
 def plan_drift(plan: Plan[InferenceConfig], checkpoint: CheckpointPlan) -> None:
     settings = plan.config.inference
-    if not (settings and has_drift(plan.config) and plan.baseline):
+    if not (settings and has_drift(plan.config) and plan.weights_baseline):
         return
-    baseline = plan.baseline.jobs.get("activations")
+    baseline = plan.weights_baseline.jobs.get("activations")
     writer = plan.rollouts_baseline
-    if settings.inputs == COMPLETIONS and writer and writer is not plan.baseline:
+    if settings.inputs == COMPLETIONS and writer and writer is not plan.weights_baseline:
         # The base model wrote no completions, so it reads those of the first checkpoint.
-        model, rows = _model_if_found(plan, plan.baseline), writer.jobs.get("rollouts")
+        model, rows = _model_if_found(plan, plan.weights_baseline), writer.jobs.get("rollouts")
         baseline = _activations(model, rows, settings) if model and rows else None
     if not baseline:
         return
-    if not isinstance(baseline, Activations) or plan.baseline.is_lost(baseline):
+    if not isinstance(baseline, Activations) or plan.weights_baseline.is_lost(baseline):
         advice = "Restore it, or name another in checkpoints.baseline."
-        plan.add("drift/note", Note(f"There is no drift: the baseline, {plan.baseline.name}, {TOO_LATE} {advice}"))
+        plan.add(
+            "drift/note", Note(f"There is no drift: the baseline, {plan.weights_baseline.name}, {TOO_LATE} {advice}")
+        )
         return
     if model := _model_if_found(plan, checkpoint):
         # Checkpoints write different completions, so each is run on the baseline's.
@@ -170,7 +172,7 @@ def _prompts(plan: Plan[InferenceConfig], model: Model) -> Job:
     model, in that of `model`."""
     slot = "drift/prompts"
     if slot not in plan.jobs:
-        model = (plan.baseline and _model_if_found(plan, plan.baseline)) or model
+        model = (plan.weights_baseline and _model_if_found(plan, plan.weights_baseline)) or model
         template = replace(model, weights=(), context=None, export=None)
         plan.add(slot, _sampled_before(plan) or SamplePrompts(_first_rollouts(plan), template, SAMPLED_PROMPTS))
     return plan.jobs[slot]

@@ -96,7 +96,8 @@ def language_model(plan: Plan[ModelsConfig], checkpoint: CheckpointPlan) -> Mode
     """The checkpoint's own model, or else the fixed one. None where [inference] names neither."""
     settings = plan.config.models
     if settings and settings.model:
-        return checkpoint_model(plan, checkpoint, settings.model, settings)
+        has_weights = not checkpoint.checkpoint.rollouts_only
+        return checkpoint_model(plan, checkpoint, settings.model, settings) if has_weights else None
     return fixed_model(plan)
 
 

@@ -195,7 +195,7 @@ def _logprobs(checkpoint: CheckpointPlan, slot: str, model: Model, pairs: Job) -
 
 def _reference(plan: Plan[PreferenceConfig], settings: Preference) -> tuple[CheckpointPlan, str, Model]:
     """The checkpoint and slot that hold the reference's log-probabilities, and its model."""
-    checkpoint = plan.named(settings.reference, "preference.reference") if settings.reference else plan.baseline
+    checkpoint = plan.named(settings.reference, "preference.reference") if settings.reference else plan.weights_baseline
     if checkpoint and settings.reference_model:
         running = plan.config.inference or Running()
         return checkpoint, OUTSIDE, model_at(plan.digests, settings.reference_model, plan.config.folder, running)

@@ -21,35 +21,49 @@ def judge(
 ) -> tuple[list[dict[str, Any]], list[Finding], list[str]]:
     """Each check's outcomes, the findings among them, and errors.
 
-    A metric that no checkpoint has is an error once the work is `settled`: a typo must not pass a gate.
+    A metric that nothing has is an error once the work is `settled`: a typo must not pass a gate.
     """
     outcomes: list[dict[str, Any]] = []
     errors = []
-    judged = [
-        results for results in run.checkpoints if results.name in selected and (results.artifacts or results.estimates)
-    ]
+    all_series = [*run.splits, *filter(None, [run.trainer_evaluations])]
     for check in run.config.checks:
-        known = {metric for results in run.checkpoints for metric in results.estimates}
+        known = {metric for series in all_series for results in series.checkpoints for metric in results.estimates}
         if check.metric not in known and settled:
             errors.append(f"checks: no metric is named {check.metric!r}. {suggest(check.metric, sorted(known))}")
-        elif check.at == "latest" and judged:
-            outcomes += _outcomes(run, check, judged[-1])
         else:
-            outcomes += (
-                outcome
-                for results in judged
-                if check.metric in results.estimates or not results.checkpoint.weights_only
-                for outcome in _outcomes(run, check, results)
-                if results is not run.baseline_for(check.metric) or outcome["rule"] in ("min", "max")
-            )
+            series = _series_for(run, all_series[1:], check.metric)
+            outcomes += _judged(series, check, selected if series is run else series.selected)
     codes = {"fail": "check_failed", "unsettled": "check_unsettled"}
     findings = [
-        Finding(code=codes[o["result"]], checkpoint=o["checkpoint"], message=o["message"], metric=o["metric"])
+        Finding(
+            code=codes[o["result"]],
+            checkpoint=o["checkpoint"],
+            message=o["message"],
+            metric=o["metric"],
+            split=o["split"],
+        )
         for result in codes
         for o in outcomes
         if o["result"] == result
     ]
     return outcomes, gathered(findings) + [Finding(code="check_invalid", message=error) for error in errors], errors
+
+
+def _series_for(run: Run, of_the_log: list[Run], metric: str) -> Run:
+    """The checkpoints. Only a metric that they can't have is judged on the training log."""
+    if any(metric in results.estimates for results in run.checkpoints):
+        return run
+    if run.facts.get("has_evaluation_rollouts") and not run.metric(metric).is_logged:
+        return run  # they are not loaded yet, or have failed
+    return next((series for series in of_the_log if any(metric in r.estimates for r in series.checkpoints)), run)
+
+
+def _judged(run: Run, check: Check, selected: Collection[str]) -> Iterator[dict[str, Any]]:
+    begun = [r for r in run.checkpoints if r.name in selected and (r.artifacts or r.estimates)]
+    judged = [results for results in begun if run.may_have(check.metric, results)] or begun
+    for results in judged[-1:] if check.at == "latest" else judged:
+        is_baseline = check.at == "every" and results is run.baseline_for(check.metric)
+        yield from (o for o in _outcomes(run, check, results) if not is_baseline or o["rule"] in ("min", "max"))
 
 
 def _outcomes(run: Run, check: Check, results: Results) -> Iterator[dict[str, Any]]:
@@ -86,6 +100,7 @@ def _outcomes(run: Run, check: Check, results: Results) -> Iterator[dict[str, An
             result, why = "fail", f'{why} The check has unsettled = "fail".'
         yield {
             "metric": check.metric,
+            "split": run.split,
             "rule": rule,
             "limit": limit,
             "checkpoint": results.name,

@@ -15,16 +15,19 @@ from posteval.core.store.artifacts import Split
 def find(run: Run) -> list[Finding]:
     """The gravest kind first."""
     found = _detect(run, [detector for part in REPORTING for detector in part.detectors])
+    found += (finding for artifact in run.artifacts.values() for finding in artifact.manifest.findings)
+    found += noted_by_jobs(run.checkpoints, "eval")
+    in_training = noted_by_jobs(run.log, "train")
     if run.training:
-        in_training = _detect(run.training, [detector for part in REPORTING for detector in part.training_detectors])
-        # What holds for the whole run, such as a constant reward, is said once.
-        said = {(finding.code, finding.metric) for finding in found if not finding.checkpoint}
-        found += (_of_training(f) for f in in_training if f.checkpoint or (f.code, f.metric) not in said)
+        in_training += _detect(run.training, [detector for part in REPORTING for detector in part.training_detectors])
+    # What holds for the whole run, such as a constant reward, is said once.
+    said = {(finding.code, finding.metric) for finding in found if not finding.checkpoint}
+    found += (_of_training(f) for f in in_training if f.checkpoint or (f.code, f.metric) not in said)
     return sorted(found, key=lambda finding: run.catalogue.finding(finding.code).rank)
 
 
 def _detect(run: Run, detectors: list[Detector]) -> list[Finding]:
-    return [finding for detector in (regressions, *detectors, noted_by_steps) for finding in detector(run)]
+    return [finding for detector in (regressions, *detectors) for finding in detector(run)]
 
 
 def _of_training(finding: Finding) -> Finding:
@@ -53,12 +56,11 @@ def regressions(run: Run) -> Iterator[Finding]:
         yield Finding(code="regression", checkpoint=change.began.name, message=message, metric=change.metric)
 
 
-def noted_by_steps(run: Run) -> Iterator[Finding]:
-    """What a step saw within one artifact."""
-    yield from (finding for artifact in run.artifacts.values() for finding in artifact.manifest.findings)
-    yield from gathered(
-        finding.model_copy(update={"checkpoint": results.name})
-        for results in run.parts
+def noted_by_jobs(parts: list[Results], split: Split) -> list[Finding]:
+    """What a job saw within one checkpoint, or one file of the log."""
+    return gathered(
+        finding.model_copy(update={"checkpoint": results.name, "split": split})
+        for results in parts
         for artifact in results.artifacts.values()
         for finding in artifact.manifest.findings
     )

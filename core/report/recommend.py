@@ -147,9 +147,11 @@ def _differs(run: Run[Config], metric: str, best: Results, other: Results, compa
 
 def _faults(run: Run[Config], findings: list[Finding], best: Results) -> Iterator[str]:
     for outcome in judge(run, [best.name], settled=False)[0]:
-        if outcome["result"] == "fail":
+        if outcome["result"] == "fail" and outcome["checkpoint"] == best.name:
             yield f"it fails the check {outcome['rule']} = {outcome['limit']:g} on {outcome['metric']}"
-    if not filesystem(best.checkpoint.url).exists(best.checkpoint.url):
+    if best.checkpoint.rollouts_only:
+        yield "its weights were not saved"
+    elif not best.checkpoint.weights_only and not filesystem(best.checkpoint.url).exists(best.checkpoint.url):
         yield "its files have been deleted"
     for code in dict.fromkeys(finding.code for finding in findings):
         kind, alike = run.catalogue.finding(code), [finding for finding in findings if finding.code == code]

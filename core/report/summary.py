@@ -1,10 +1,8 @@
 """The summary: every number, finding and check, as plain JSON. What can't be known is null."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from posteval.core.base_config import Check
 from posteval.core.config import Config
 from posteval.core.report.checks import judge
 from posteval.core.report.findings import find, unfinished_work
@@ -13,12 +11,11 @@ from posteval.core.report.recommend import recommend
 from posteval.core.results.changes import changes
 from posteval.core.results.declarations import TOTAL
 from posteval.core.results.run import Results, Run
-from posteval.core.store import Finding
 from posteval.core.store.artifacts import FORMAT_VERSION
 
 
 def summarise(run: Run[Config]) -> dict[str, Any]:
-    checks, check_findings, check_errors = _judged(run)
+    checks, check_findings, check_errors = judge(run, run.selected, settled=_all_settled(run))
     findings = [*check_findings, *unfinished_work(run), *find(run)]
     severities = [run.catalogue.finding(finding.code).severity for finding in findings]
     entries, training = _entries(run), _training(run)
@@ -42,60 +39,35 @@ def summarise(run: Run[Config]) -> dict[str, Any]:
     }
 
 
-def _judged(run: Run[Config]) -> tuple[list[dict[str, Any]], list[Finding], list[str]]:
-    """A check is on the evaluation. Only where no checkpoint can have its metric is it on the training log."""
-    on_log = tuple(check for check in run.config.checks if _is_only_in_training(run, check.metric))
-    on_checkpoints = tuple(check for check in run.config.checks if check not in on_log)
-    checks, findings, errors = judge(_checking(run, on_checkpoints), run.selected, settled=_all_settled(run))
-    if on_log and run.training:
-        more, found, _ = judge(_checking(run.training, on_log), run.training.selected, settled=True)
-        checks += (outcome | {"split": "train"} for outcome in more)
-        findings += (finding.model_copy(update={"split": "train"}) for finding in found)
-    return [{"split": "eval"} | outcome for outcome in checks], findings, errors
-
-
-def _checking(run: Run[Config], checks: tuple[Check, ...]) -> Run[Config]:
-    return replace(run, config=run.config.model_copy(update={"checks": checks}))
-
-
-def _is_only_in_training(run: Run, metric: str) -> bool:
-    is_evaluated = any(metric in results.estimates or results.status != "complete" for results in run.checkpoints)
-    return not is_evaluated and bool(run.training and run.training.having(metric))
-
-
 def _training(run: Run) -> dict[str, Any] | None:
-    if not (training := run.training):
+    if not (run.training or run.trainer_evaluations):
         return None
-
-    def curves(split: str) -> dict[str, Any]:
-        by_metric = run.pooled.curves.filter(split=split).partition_by("metric", as_dict=True)
-        return {
-            name: {"steps": rows["step"].to_list(), "values": rows["value"].to_list()}
-            for (name,), rows in by_metric.items()
-        }
-
-    def window(results: Results, entry: dict[str, Any]) -> dict[str, Any]:
-        prompts = max(
-            (len(s) for name, s in results.samples.items() if run.metric(name).counts == "prompts"), default=None
-        )
-        return {
-            "name": results.name,
-            "first_step": results.first_step,
-            "step": entry["step"],
-            "prompts": prompts,
-            "metrics": entry["metrics"],
-        }
-
+    curves, trained = _curves(run, "train"), run.training
     return {
-        "windows": list(map(window, training.checkpoints, _entries(training))),
-        "changes": [change.summary(training) for change in changes(training)],
-        "curves": curves("train"),
-        "evaluation_curves": curves("eval"),
+        "windows": list(map(_window, trained.checkpoints, _entries(trained))) if trained else [],
+        "changes": [change.summary(trained) for change in changes(trained)] if trained else [],
+        "curves": {name: curve for name, curve in curves.items() if not run.metric(name).is_logged},
+        "trainer_curves": {name: curve for name, curve in curves.items() if run.metric(name).is_logged},
+        "evaluation_curves": _curves(run, "eval"),
         "files": [
             {"name": part.name, "status": part.status, "errors": part.errors, "artifacts": part.urls}
             for part in run.log
         ],
     }
+
+
+def _curves(run: Run, split: str) -> dict[str, Any]:
+    by_metric = run.pooled.curves.filter(split=split).partition_by("metric", as_dict=True)
+    return {
+        name: {"steps": rows["step"].to_list(), "values": rows["value"].to_list()}
+        for (name,), rows in by_metric.items()
+    }
+
+
+def _window(window: Results, entry: dict[str, Any]) -> dict[str, Any]:
+    counts = (len(sample) for name, sample in window.samples.items() if not window.catalogue.metric(name).is_logged)
+    span = {"name": window.name, "first_step": window.first_step, "step": entry["step"]}
+    return span | {"prompts": max(counts, default=None), "metrics": entry["metrics"]}
 
 
 def _all_settled(run: Run) -> bool:
@@ -104,14 +76,14 @@ def _all_settled(run: Run) -> bool:
 
 
 def _entries(run: Run) -> list[dict[str, Any]]:
-    entries, previous = [], None
+    entries, previous = [], dict[str, Results]()
     for results in run.checkpoints:
         entries.append(_entry(run, results, previous))
-        previous = results if results.artifacts else previous
+        previous |= dict.fromkeys(results.estimates, results)
     return entries
 
 
-def _entry(run: Run, results: Results, previous: Results | None) -> dict[str, Any]:
+def _entry(run: Run, results: Results, previous: dict[str, Results]) -> dict[str, Any]:
     def against(metric: str, other: Results | None) -> dict[str, Any] | None:
         difference = None if other is results else run.difference(metric, results, other)
         return difference.model_dump() if difference else None
@@ -126,7 +98,7 @@ def _entry(run: Run, results: Results, previous: Results | None) -> dict[str, An
         "prompts": facts.get("prompts"),
         "metrics": {
             metric: estimate.model_dump()
-            | {"delta": against(metric, run.baseline_for(metric)), "previous": against(metric, previous)}
+            | {"delta": against(metric, run.baseline_for(metric)), "previous": against(metric, previous.get(metric))}
             for metric, estimate in results.estimates.items()
         },
         "artifacts": results.urls,

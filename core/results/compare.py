@@ -29,7 +29,8 @@ def compare(run: Run, before: Results, after: Results) -> dict[str, Any]:
     prompts = {}
     if "scores" in before.artifacts and "scores" in after.artifacts:
         for reward in (*run.catalogue.rewards, "total"):
-            prompts[f"reward/{reward}"] = _gained_and_lost(prompt_changes(before, after, reward))
+            sign = run.metric(f"reward/{reward}").sign or 1
+            prompts[f"reward/{reward}"] = _gained_and_lost(prompt_changes(before, after, reward), sign)
     return {"a": before.name, "b": after.name, "metrics": metrics, "prompts": prompts}
 
 
@@ -73,10 +74,12 @@ def _welch(change: Floats, se0_squared: Floats, n0: Ints, se1_squared: Floats, n
     return np.where(np.isnan(p) | (np.abs(change) <= ROUND_OFF), 1, np.clip(p, np.minimum(floor, 1), 1))
 
 
-def _gained_and_lost(table: pa.Table) -> dict[str, Any]:
+def _gained_and_lost(table: pa.Table, sign: int) -> dict[str, Any]:
+    """Where lower is better, a prompt is gained by falling."""
     up, down = pc.field("change") > ROUND_OFF, pc.field("change") < -ROUND_OFF
     sure = table.filter(pc.field("beyond_noise")).drop_columns("beyond_noise")
-    gained, lost = sure.filter(up).sort_by([("change", "descending")]), sure.filter(down)
+    risen, fallen = sure.filter(up).sort_by([("change", "descending")]), sure.filter(down)
+    gained, lost = (risen, fallen) if sign > 0 else (fallen, risen)
     return {
         "shared": len(table),
         "rose": len(table.filter(up)),

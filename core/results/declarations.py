@@ -59,6 +59,8 @@ class Metric:
     """The units that it has a value for, and that its interval rests on."""
     always_paired: bool = False
     """Compare checkpoints only on the units that both have, however few those are."""
+    is_logged: bool = False
+    """The trainer logged it, as one number a step. No checkpoint has it."""
     meaning: str = ""
     section: str = ""
     """The section of the report that lists it. By default, the one with its step's name."""

@@ -18,6 +18,7 @@ def gathered(findings: Iterable[Finding]) -> list[Finding]:
         if len(others) < MOST_OF_A_KIND:
             kept += alike
         else:
-            more = f" Likewise at {len(others)} more checkpoints, from {others[0]} to {others[-1]}."
+            what = "checkpoints" if alike[0].split == "eval" else "places in the log"
+            more = f" Likewise at {len(others)} more {what}, from {others[0]} to {others[-1]}."
             kept += (f.model_copy(update={"message": f.message + more}) for f in alike if f.checkpoint == first)
     return kept

@@ -64,7 +64,7 @@ class Overview:
 
     @cached_property
     def training(self) -> "Overview | None":
-        return Overview(self.run, "train") if self.split == "eval" and self.summary.get("training") else None
+        return Overview(self.run, "train") if self.split == "eval" and self.run.training else None
 
     @cached_property
     def lead(self) -> "Overview":
@@ -157,7 +157,7 @@ class Overview:
     @cached_property
     def gains(self) -> list[Json]:
         """The rewards that improved beyond noise, the total first, each shaped like a finding."""
-        gains = [c for c in self.summary["changes"] if c["better"] and c["metric"].startswith(("reward/", "trainer/"))]
+        gains = [c for c in self.summary["changes"] if c["better"] and self.run.metric(c["metric"]).counts != "pairs"]
         where = "In training: " if self.split == "train" else ""
         own = [
             {"code": "gain", "checkpoint": gain["began"], "metric": gain["metric"], "split": self.split}
@@ -175,7 +175,7 @@ class Overview:
             gain = self.gains[0]
             return f"Nothing to worry about, and {gain['metric']} improved", f"since {gain['checkpoint']}"
         lead = self.lead
-        if any(entry["metrics"] for entry in lead.entries[1:]):
+        if any(len(readings) > 1 for readings in lead.readings.values()):
             return "Nothing to worry about, and no gain beyond noise" if TOTAL in lead.readings else "No finding", None
         return "No finding so far" if lead.readings or self.summary["audit"] else "Nothing is evaluated yet", None
 
@@ -194,7 +194,7 @@ class Overview:
             phrases.append(f"{count(latest['prompts'], 'prompt')} and {count(latest['rows'], 'rollout')} in the latest")
         if self.training:
             windows = self.training.entries
-            phrases.append(f"training steps {windows[0]['first_step']:,} to {windows[-1]['step']:,}")
+            phrases.append(f"training steps {min(w['first_step'] for w in windows):,} to {windows[-1]['step']:,}")
         return phrases
 
     @cached_property

@@ -140,6 +140,13 @@ class Run(Finished, Generic[ConfigT]):
         names = {window.name for window in windows}
         return Run(self.config, self.catalogue, windows, windows[0], names, log=self.log, split="train")
 
+    @cached_property
+    def trainer_evaluations(self) -> Run[ConfigT] | None:
+        """The means that the trainer logged for its own eval set, with a checkpoint for each evaluation."""
+        if self.split == "train" or not self.log or not (steps := self.pooled.evaluations):
+            return None
+        return Run(self.config, self.catalogue, steps, steps[0], {step.name for step in steps})
+
     @property
     def splits(self) -> list[Run[ConfigT]]:
         """The evaluation, then the training where there is a log."""
@@ -160,18 +167,24 @@ class Run(Finished, Generic[ConfigT]):
         raise InputError(f"No checkpoint is named {name!r}. {suggest(name, (r.name for r in self.checkpoints))}")
 
     def baseline_for(self, metric: str) -> Results | None:
-        """What this metric is measured against: the baseline, unless that is a base model that lacks it.
+        """What this metric is measured against: the baseline, unless that can't have it, as a base model may not.
 
         Then it is the first checkpoint that has it. An unfinished one is never passed over, or its failure would
         move a gate's baseline.
         """
         if metric not in self._baselines:
             self._baselines[metric] = baseline = self.baseline
-            if baseline and baseline.checkpoint.weights_only and metric not in baseline.estimates:
+            if baseline and not self.may_have(metric, baseline):
                 later = self.checkpoints[self.checkpoints.index(baseline) + 1 :]
                 first = (r for r in later if metric in r.estimates or r.status != "complete")
                 self._baselines[metric] = next(first, baseline)
         return self._baselines[metric]
+
+    def may_have(self, metric: str, results: Results) -> bool:
+        """False where it lacks the metric by its nature, as a base model lacks rewards, rather than through a fault."""
+        is_joined = self.facts.get("joined_by_step") and results.status == "complete"
+        is_partial = self.split == "train" or results.checkpoint.weights_only or is_joined
+        return metric in results.estimates or not is_partial
 
     def having(self, metric: str) -> list[Results]:
         """The checkpoints in which some unit has this metric."""

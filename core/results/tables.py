@@ -26,12 +26,11 @@ def metrics_table(summary: dict[str, Any]) -> pa.Table:
     """A row per metric and checkpoint, or window of the training log. The trainer's own curves have one per step."""
     rows = list(_metric_rows(summary["checkpoints"], "eval"))
     if training := summary.get("training"):
-        trainers = {name for name in training["curves"] if name.startswith("trainer/")}
-        rows += (row for row in _metric_rows(training["windows"], "train") if row["metric"] not in trainers)
-        logged = {"train": {name: training["curves"][name] for name in training["curves"] if name in trainers}}
+        logged = training["trainer_curves"]
+        rows += (row for row in _metric_rows(training["windows"], "train") if row["metric"] not in logged)
         rows += (
             {"checkpoint": f"step {step}", "step": step, "metric": metric, "value": value, "split": split}
-            for split, curves in (logged | {"eval": training["evaluation_curves"]}).items()
+            for split, curves in (("train", logged), ("eval", training["evaluation_curves"]))
             for metric, curve in curves.items()
             for step, value in zip(curve["steps"], curve["values"], strict=True)
         )

@@ -1,7 +1,7 @@
 """The training log as a series: its steps, pooled into windows that have enough prompts for an interval."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from posteval.core.arrays import flat
 from posteval.core.checkpoints import Checkpoint
+from posteval.core.results.changes import FEW_PROMPTS
 from posteval.core.results.declarations import Catalogue
 from posteval.core.results.run import Results
-from posteval.core.results.statistics import Sample
+from posteval.core.results.statistics import Estimate, Sample
 from posteval.core.store import Artifact
 
 _TEXT = pa.large_string()
@@ -21,8 +22,10 @@ GROUPS = pa.schema([("sample_id", _TEXT), ("step", pa.int64()), ("prompt", _TEXT
 CURVES = pa.schema([("split", _TEXT), ("metric", _TEXT), ("step", pa.int64()), ("value", pa.float64())])
 """The scalars that the trainer logged."""
 
-FEWEST_PROMPTS = 10
-"""The fewest that give a usable interval."""
+Span = tuple[int, int]
+"""A first and a last step."""
+
+FEWEST_STEPS = 3
 AMPLE_PROMPTS = 40
 """From about here the intervals hold their 95%, so a long run gets more windows rather than larger ones."""
 ENOUGH_WINDOWS, MOST_WINDOWS = 12, 50
@@ -31,6 +34,10 @@ ENOUGH_WINDOWS, MOST_WINDOWS = 12, 50
 @dataclass(frozen=True)
 class Pooled:
     windows: list[Results]
+    """In order of their last steps. The log and the trainer's curves each have their own, as one may run ahead of the
+    other or be sparser; where their spans are equal, they share one."""
+    evaluations: list[Results]
+    """The trainer's own, each with a plain number for every metric."""
     curves: pl.DataFrame
     """Each reward's mean at each step of the log, and the trainer's scalars, with the columns of CURVES."""
     evaluation_steps: list[int]
@@ -44,34 +51,38 @@ def pool(parts: Sequence[Results], catalogue: Catalogue) -> Pooled:
     repeated = repeated_evaluations(groups, loaded)
     groups = groups.join(repeated, on=("part", "step"), how="anti")
     measures = _measures(logs).join(groups, on=("part", "sample_id"), maintain_order="left")
-    scalars = pl.DataFrame(
-        pa.concat_tables([CURVES.empty_table(), *(p.table("curves") for p in parts if "curves" in p.tables)])
-    )
-    trained = scalars.filter(split="train")
+    logged = (part.table("curves") for part in parts if "curves" in part.tables)
+    scalars = pl.DataFrame(pa.concat_tables([CURVES.empty_table(), *logged]))
+    trained = scalars.filter(split="train").with_columns(prompt=pl.col("step").cast(pl.String), weight=None)
 
-    sizes = dict(groups.group_by("step").len().iter_rows())
-    # Beyond the ends of the log, each step that the trainer logged counts as one.
-    first, last = min(sizes, default=0), max(sizes, default=-1)
-    sizes = {step: int(not first <= step <= last) for step in trained["step"].unique()} | sizes
-    spans = window_spans(sizes)
-    windows = [_window(span, catalogue) for span in spans]
-    of_steps = trained.select("metric", "step", "value", prompt=pl.col("step").cast(pl.String), weight=None)
-    _fill(windows, pl.concat([measures.select(of_steps.columns), of_steps], how="vertical_relaxed"))
+    windows: dict[Span, Results] = {}
+    steps = dict.fromkeys(trained["step"], 1)
+    # A step's scalar is already a mean over its batch, so a short history can be cut in two smaller windows.
+    fewest_steps = min(FEW_PROMPTS, max(FEWEST_STEPS, len(steps) // 2))
+    for rows, spans in (
+        (measures, window_spans(dict(groups.group_by("step").len().iter_rows()))),
+        (trained, window_spans(steps, fewest_steps)),
+    ):
+        _fill([windows.setdefault(span, _window(span, catalogue)) for span in spans], rows)
 
-    rewards = [name for name in measures["metric"].unique(maintain_order=True) if _is_a_reward(catalogue, name)]
+    rewards = [f"reward/{name}" for name in (*catalogue.rewards, "total")]
     means = measures.filter(pl.col("metric").is_in(rewards)).group_by("metric", "step", maintain_order=True)
     by_step = means.agg(pl.col("value").mean()).select(pl.lit("train").alias("split"), "metric", "step", "value")
-    curves = pl.concat([by_step.sort("step", maintain_order=True), scalars])
-    return Pooled(windows, curves, sorted(set(repeated["step"])))
+    return Pooled(
+        windows=[windows[span] for span in sorted(windows, key=lambda span: span[::-1])],
+        evaluations=list(_evaluations(scalars.filter(split="eval"), catalogue)),
+        curves=pl.concat([by_step.sort("step", maintain_order=True), scalars]),
+        evaluation_steps=sorted(set(repeated["step"])),
+    )
 
 
-def window_spans(sizes: Mapping[int, int]) -> list[tuple[int, int]]:
-    """The first and last step of each window, given each step's number of prompts.
+def window_spans(sizes: Mapping[int, int], fewest: int = FEW_PROMPTS) -> list[Span]:
+    """The windows for steps with these numbers of prompts.
 
-    Windows are filled from the start, so a growing run keeps its earlier ones until their size doubles. What is left
+    They are filled from the start, so a growing run keeps its earlier ones until their size doubles. What is left
     over at the end joins the last window, unless it is enough for an interval.
     """
-    size = FEWEST_PROMPTS
+    size = fewest
     while True:
         spans, start, held = [], None, 0
         for step in sorted(sizes):
@@ -80,18 +91,25 @@ def window_spans(sizes: Mapping[int, int]) -> list[tuple[int, int]]:
                 spans.append((start, step))
                 start, held = None, 0
         if start is not None:
-            spans.append((spans.pop()[0] if spans and held < FEWEST_PROMPTS else start, max(sizes)))
+            spans.append((spans.pop()[0] if spans and held < fewest else start, max(sizes)))
         if len(spans) <= (ENOUGH_WINDOWS if size < AMPLE_PROMPTS else MOST_WINDOWS):
             return spans
         size *= 2
 
 
-def _window(span: tuple[int, int], catalogue: Catalogue) -> Results:
+def _window(span: Span, catalogue: Catalogue) -> Results:
     first, last = span
     name = f"step {first}" if first == last else f"steps {first}–{last}"
     window = Results(Checkpoint(name, last, "", is_file=False), catalogue, first_step=first)
     window.samples = {}
     return window
+
+
+def _evaluations(scalars: pl.DataFrame, catalogue: Catalogue) -> Iterator[Results]:
+    for (step,), rows in scalars.sort("step", maintain_order=True).partition_by("step", as_dict=True).items():
+        evaluation = _window((step, step), catalogue)
+        evaluation.estimates = {metric: Estimate(value=value) for metric, value in rows["metric", "value"].iter_rows()}
+        yield evaluation
 
 
 def groups_of(logs: Sequence[Artifact]) -> pl.DataFrame:
@@ -153,7 +171,3 @@ def repeated_evaluations(groups: pl.DataFrame, logs: Sequence[Artifact]) -> pl.D
         if is_regular and 2 * len(same) <= len(drawn)
         else same.select("part", "step").clear()
     )
-
-
-def _is_a_reward(catalogue: Catalogue, name: str) -> bool:
-    return name.startswith("reward/") and not catalogue.metric(name).breakdown

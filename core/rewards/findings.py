@@ -70,8 +70,13 @@ def absent_columns(run: Run[RewardsConfig]) -> Iterator[Finding]:
             yield Finding(code="absent_column", message=message, metric=slot)
 
 
-def assumed_directions(run: Run[RewardsConfig]) -> Iterator[str]:
+def doubtful_directions(run: Run[RewardsConfig]) -> Iterator[str]:
     for reward in run.config.rewards:
+        if reward.weight * run.metric(f"reward/{reward.name}").sign < 0:
+            yield (
+                f'{reward.name} has better = "{reward.better}" but the weight {reward.weight:g}, so the total reward '
+                "goes up when it gets worse. Check the weight's sign."
+            )
         if reward.direction_is_assumed:
             yield (
                 f'{reward.name} has weight 0 and no `better`, so posteval assumed that "higher" is better. If it '

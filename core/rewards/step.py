@@ -96,7 +96,7 @@ def _reporting() -> Reporting:
 
     of_both = [findings.unsettled_gains, findings.constant_rewards]
     detectors = [findings.gains_from_format, findings.unused_dataset, findings.absent_columns, *of_both]
-    return Reporting(detectors, [section.REWARDS], training_detectors=of_both, notes=findings.assumed_directions)
+    return Reporting(detectors, [section.REWARDS], training_detectors=of_both, notes=findings.doubtful_directions)
 
 
 STEP = Step(

@@ -3,10 +3,10 @@
 import glob
 from dataclasses import dataclass, field
 
-from posteval.core.errors import IncompleteError, InputError
+from posteval.core.errors import IncompleteError
 from posteval.core.plan import CheckpointPlan, Plan
-from posteval.core.rollouts.settings import STEP, RolloutsConfig, Shards
-from posteval.core.settings import locate
+from posteval.core.rollouts.by_step import shards_at_its_step
+from posteval.core.rollouts.settings import RolloutsConfig, Shards
 from posteval.core.store import Draft, Job, Source, Store
 from posteval.core.store.sources import find
 
@@ -55,7 +55,11 @@ def plan_rollouts(plan: Plan[RolloutsConfig], checkpoint: CheckpointPlan) -> Non
     if not _is_wanted(config, checkpoint):
         return
     settings = config.shards or Shards()
-    shards = _at_its_step(plan, checkpoint) if settings.are_by_step else checkpoint.files("shards", settings.files)
+    if not checkpoint.checkpoint.weights_only:
+        plan.facts |= {"has_evaluation_rollouts": True, "joined_by_step": settings.are_by_step}
+    shards = (
+        shards_at_its_step(plan, checkpoint) if settings.are_by_step else checkpoint.files("shards", settings.files)
+    )
     if not shards:
         return
     if settings.ranks and len(shards) < settings.ranks:
@@ -69,30 +73,6 @@ def plan_rollouts(plan: Plan[RolloutsConfig], checkpoint: CheckpointPlan) -> Non
     fan_out = fan_out and max(shard.size for shard in shards) >= FAN_OUT_FROM_BYTES
     read = tuple(ReadShard(shard, reading, join) for shard in shards) if fan_out else ()
     checkpoint.add_or_keep("rollouts", LoadRollouts(shards, reading, join, read, config.execution.workers))
-
-
-def _at_its_step(plan: Plan[RolloutsConfig], planned: CheckpointPlan) -> tuple[Source, ...]:
-    """The shards of a checkpoint's step, where they are kept apart from its weights. A step may have none."""
-    files = (plan.config.shards or Shards()).files
-    pattern = locate(files, glob.escape(plan.config.folder))
-    step = 0 if planned.checkpoint.is_base else planned.checkpoint.step
-
-    def found() -> tuple[Source, ...]:
-        spellings = [] if step is None else dict.fromkeys(f"{step:0{width}}" for width in range(1, 10))
-        urls = [url for number in spellings for url in find(pattern.replace(STEP, number))]
-        if not urls:
-            raise InputError(f"shards.files: nothing matches {files!r}. It starts at the configuration's folder.")
-        root = pattern.partition(STEP)[0].count("/")
-        return tuple(plan.digests.file(url, url.split("/", root)[-1]) for url in urls)
-
-    try:
-        return planned.found_or_remembered("shards", found)
-    except InputError:
-        if find(pattern.replace(STEP, "[0-9]*")) or any(
-            "shards" in other.sources for other in plan.checkpoints.values()
-        ):
-            return ()
-        raise
 
 
 def _is_wanted(config: RolloutsConfig, planned: CheckpointPlan) -> bool:

@@ -15,7 +15,7 @@ from posteval.core.rollouts.settings import STEP
 from posteval.core.starter.logs import Log, named_split, require_clear, sort_files
 from posteval.core.starter.patterns import branches, checkpoints_of, glob_of_checkpoints, glob_of_files, in_order
 from posteval.core.store.sources import natural_order
-from posteval.core.training.jobs import STATE
+from posteval.core.training.files import STATE
 
 DEPTH = 5
 _RUN_COUNTERS = re.compile(r"(rank|gpu|shard|part|worker|step)[-_]?[0-9]+|(?<=/)[0-9]+(?=\.[a-z.]+$)")

@@ -1,17 +1,17 @@
 """What the trainer's own curves show, and what the reader must know about the log."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from posteval.core.arrays import Floats, Ints
-from posteval.core.results.changes import Change, changes
-from posteval.core.results.run import Run
-from posteval.core.results.words import interval, number
+from posteval.core.results.changes import changes
+from posteval.core.results.run import Results, Run
+from posteval.core.results.words import interval, is_clear, number
 from posteval.core.store import Finding
 from posteval.core.training.settings import TrainingConfig
-from posteval.core.training.trainer_state import ENTROPY, KL
+from posteval.core.training.trainer_state import ENTROPY, EVAL_REWARD, EVAL_REWARD_STD, KL
 
 STRETCH = 10
 """A level is the median of this many logged steps, so that no single batch decides it."""
@@ -19,6 +19,9 @@ COLLAPSED_TO = 0.2
 """Entropy falls in most healthy runs, often by half. Under a fifth of its start, little is left to explore with."""
 JUMP_FACTOR, JUMP_NATS = 5.0, 0.1
 """KL starts at 0 and multiplies in any run's first steps, so a jump must also be large in nats per token."""
+CLEAR_FALL = 0.5
+"""Half of the reward's standard deviation is two standard errors of a difference on 32 prompts, and eval sets are
+seldom smaller. Where the trainer logs no deviation, a quarter of the level stands in."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,30 @@ class Event:
     message: str
 
 
+def evaluation_fell(run: Run) -> Iterator[Finding]:
+    """The trainer's latest mean reward on its eval set is far below its best. There is no interval to go by."""
+    series = run.trainer_evaluations
+    scored = [each for each in series.checkpoints if EVAL_REWARD in each.estimates] if series else []
+    if not scored:
+        return
+    best, latest = max(scored, key=lambda each: each.value(EVAL_REWARD) or 0), scored[-1]
+    then, now = best.value(EVAL_REWARD) or 0, latest.value(EVAL_REWARD) or 0
+    spread = max(each.value(EVAL_REWARD_STD) or 0 for each in (best, latest))
+    if then - now > (CLEAR_FALL * spread if spread else CLEAR_FALL / 2 * abs(then)):
+        message = (
+            f"On the trainer's own eval set the reward fell from {number(then)} at {best.name} to {number(now)} at "
+            f"{latest.name}. The trainer logs only the mean, so there is no interval."
+        )
+        onset = scored[scored.index(best) + 1].name
+        yield Finding(code="evaluation_fell", checkpoint=onset, metric=EVAL_REWARD, message=message)
+
+
 def harmful_events(run: Run) -> Iterator[Finding]:
     """An entropy collapse or a lasting jump in KL, where a score gets worse with it."""
     for event in _events(run):
-        if (fall := _fall_after(run, event.step)) and run.training:
-            window = next(w for w in run.training.checkpoints if (w.checkpoint.step or 0) >= event.step)
-            change = interval(fall.difference, signed=True)
-            message = (
-                f"{event.message} {fall.metric} got worse with it: {change} from {fall.since.name} to {fall.at.name}."
-            )
+        if (harm := _harm_after(run, event.step)) and run.training:
+            window = next(w for w in run.training.having(event.metric) if (w.checkpoint.step or 0) >= event.step)
+            message = f"{event.message} {harm}"
             yield Finding(code=event.code, checkpoint=window.name, metric=event.metric, message=message, split="train")
 
 
@@ -55,21 +73,40 @@ def several_steps(run: Run) -> Iterator[Finding]:
 
 def notes(run: Run[TrainingConfig]) -> Iterator[str]:
     for event in _events(run):
-        if not _fall_after(run, event.step):
+        if not _harm_after(run, event.step):
             yield f"{event.message} No score got worse with it, as far as the data shows."
-    if steps := sorted({*run.facts.get("overwritten_steps", ()), *(run.pooled.evaluation_steps if run.log else ())}):
-        listed = ", ".join(map(str, steps)) if len(steps) <= 6 else f"{steps[0]}, {steps[1]} … {steps[-1]}"
+    if lost := {*run.facts.get("overwritten_steps", ()), *(run.pooled.evaluation_steps if run.log else ())}:
         yield (
-            f"TRL wrote evaluation rollouts over its log of {'step' if len(steps) == 1 else 'steps'} {listed}. The "
-            "training rollouts of those steps are lost, and only the end of the eval set was kept, so these files are "
-            "left out."
+            f"TRL wrote evaluation rollouts over its log of {_listed(lost)}. The training rollouts of those steps are "
+            "lost, and only the end of the eval set was kept, so these files are left out."
         )
+    if steps := run.facts.get("maybe_overwritten_steps"):
+        yield (
+            f"The log of {_listed(steps)} is left out for now. If the trainer has an eval set, it wrote evaluation "
+            "rollouts there, and the next checkpoint's trainer_state.json will tell."
+        )
+    if steps := run.facts.get("abandoned_steps"):
+        yield f"The deleted log of {_listed(steps)} is left out: the log now ends earlier, as after a restart."
+    loaded = [results.artifacts["rollouts"].facts for results in run.checkpoints if "rollouts" in results.artifacts]
+    if len(loaded) > 1 and all(facts["format"] == "trl" for facts in loaded):
+        yield (
+            "The checkpoints are files of TRL's training log. Named under [training], their steps would be pooled, and "
+            "any that an evaluation overwrote would be left out."
+        )
+    if run.training and all(len(run.training.having(m)) < 2 for w in run.training.checkpoints for m in w.samples):
+        yield "The training log is too short to be cut into two windows, so no change in it could be looked for."
     if run.training and not any("scores" in results.artifacts for results in run.checkpoints):
         yield (
             "There are no evaluation rollouts, so the rewards are those of training batches, whose prompts change from "
             "step to step. Rollouts of fixed prompts for each checkpoint would add paired comparisons and a checkpoint "
             "to keep."
         )
+
+
+def _listed(steps: Collection[int]) -> str:
+    ordered = sorted(steps)
+    shown = ", ".join(map(str, ordered)) if len(ordered) <= 6 else f"{ordered[0]}, {ordered[1]} … {ordered[-1]}"
+    return f"step {shown}" if len(ordered) == 1 else f"steps {shown}"
 
 
 def _events(run: Run) -> Iterator[Event]:
@@ -109,7 +146,22 @@ def _levels(values: Floats) -> Floats:
     return np.median(np.lib.stride_tricks.sliding_window_view(values, STRETCH), axis=1)
 
 
-def _fall_after(run: Run, step: int) -> Change | None:
-    """A score that is worse beyond noise at or after this step, in evaluation or else in training."""
-    falls = (change for series in run.splits for change in changes(series) if not change.better)
-    return next((fall for fall in falls if (fall.at.checkpoint.step or 0) >= step), None)
+def _harm_after(run: Run, step: int) -> str | None:
+    """A sentence on a score that was worse after this step than it was a little before, if there is one."""
+    for series in run.splits:
+        for fall in (change for change in changes(series) if not change.better and _step(change.at) >= step):
+            # Two back, since a window or a checkpoint just before the event may already show it.
+            earlier = [results for results in series.having(fall.metric) if _step(results) < step][-2:]
+            before = earlier[0] if earlier and _step(earlier[0]) > _step(fall.since) else fall.since
+            change = series.difference(fall.metric, fall.at, before)
+            if change and is_clear(change.model_dump()) and (change.value or 0) * run.metric(fall.metric).sign < 0:
+                amount = interval(change, signed=True)
+                return f"{fall.metric} got worse with it: {amount} from {before.name} to {fall.at.name}."
+    evaluations = run.trainer_evaluations
+    if evaluations and any(evaluation_fell(run)) and _step(evaluations.checkpoints[-1]) >= step:
+        return "The reward on the trainer's own eval set is lower since."
+    return None
+
+
+def _step(results: Results) -> int:
+    return results.checkpoint.step or 0

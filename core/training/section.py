@@ -30,6 +30,7 @@ TRAINING = ReportSection(
     "What happened while it trained, and when?",
     place=20,
     split="train",
+    is_configured=lambda config: config.training,
     charts=_charts,
     intro="training/section.html",
 )

@@ -9,14 +9,14 @@ from posteval.core.results.declarations import GROUPS, ROLLOUTS, FindingKind, Me
 from posteval.core.step_definition import Step
 from posteval.core.training.jobs import plan_curves, plan_log
 from posteval.core.training.settings import TrainingConfig
-from posteval.core.training.trainer_state import ENTROPY, KL, REWARD
+from posteval.core.training.trainer_state import ENTROPY, EVAL_REWARD, KL, REWARD
 
 if TYPE_CHECKING:
     from posteval.core.results.sections import Reporting
 
 # The trainer logs one number a step, so an interval is over the steps of a window.
-_curve = partial(Metric, counts="steps")
-_share = partial(share, counts="steps")
+_curve = partial(Metric, counts="steps", is_logged=True)
+_share = partial(share, counts="steps", is_logged=True)
 
 METRICS = (
     _curve(REWARD, "Total reward, as the trainer logged it", "weighted sum", "higher", relative(0.02), headline=5),
@@ -31,9 +31,17 @@ METRICS = (
     _curve("trainer/grad_norm", "Gradient norm", "norm", "neither", relative(0.25)),
     _curve("trainer/loss", "Loss", "the trainer's objective", "neither", relative(0.25)),
     _curve("trainer/learning_rate", "Learning rate", "rate", "neither", relative(0.25)),
+    _curve(EVAL_REWARD, "Total reward on the trainer's eval set", "weighted sum", "higher", relative(0.02), "none"),
+    _curve(
+        "trainer/eval_{curve}", "{curve} on the trainer's eval set", "as in training", "neither", relative(0.05), "none"
+    ),
 )
 
 FINDINGS = (
+    FindingKind(
+        "evaluation_fell", "The trainer's own evaluation got worse", rank=54, section="training", has_onset=True
+    ),
+    FindingKind("no_curves", "The trainer's state holds no known curve", rank=246),
     FindingKind("entropy_collapse", "Entropy collapsed, and a score got worse", rank=55, has_onset=True),
     FindingKind("kl_jump", "KL jumped, and a score got worse", rank=56, has_onset=True),
     FindingKind("not_finite", "The trainer logged NaN or infinity", rank=190, section="training"),
@@ -41,17 +49,15 @@ FINDINGS = (
 )
 
 
-def _watched(config: TrainingConfig) -> list[str]:
-    """The trainer's total, unless the log's own rewards say the same with intervals over prompts."""
-    settings = config.training
-    return [REWARD] if settings and not (settings.files and config.reward_directions) else []
-
-
 def _reporting() -> Reporting:
     from posteval.core.results.sections import Reporting
     from posteval.core.training import findings, section
 
-    return Reporting([findings.harmful_events, findings.several_steps], [section.TRAINING], notes=findings.notes)
+    return Reporting(
+        [findings.evaluation_fell, findings.harmful_events, findings.several_steps],
+        [section.TRAINING],
+        notes=findings.notes,
+    )
 
 
 STEP = Step(
@@ -60,6 +66,6 @@ STEP = Step(
     plan_first=[plan_curves, plan_log],
     metrics=METRICS,
     findings=FINDINGS,
-    watched=_watched,
+    watched=lambda config: [REWARD] if config.training else [],
     reporting=_reporting,
 )

@@ -1,7 +1,7 @@
 """The training log and the trainer's curves, as artifacts."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from posteval.core.rollouts.parts import Part
 from posteval.core.rollouts.settings import Shards
 from posteval.core.rollouts.table import TEXT
 from posteval.core.store import Draft, Source
+from posteval.core.training.files import EVALUATION_NAMES, TRAINING_NAMES
 from posteval.core.training.trainer_state import TrainerState
 
 
@@ -25,21 +26,39 @@ def load_log(
 ) -> None:
     groups: list[pl.DataFrame] = []
     urls = {file.name: file.url for file in files}
-    load_rollouts(files, settings, join, (), workers, out, partial(_apart_by_step, step_in_name, urls, groups))
+    splits: set[str] = set()
+
+    def prepare(part: Part) -> Part:
+        table = part.read()
+        splits.update(_splits_in(table))
+        return _stored_like(part, _apart_by_step(table, step_in_name, urls, groups))
+
+    load_rollouts(files, settings, join, (), workers, out, prepare)
+    if splits & TRAINING_NAMES and splits & EVALUATION_NAMES:
+        raise InputError(
+            f"{files[0].url} holds both training and evaluation rollouts ({', '.join(sorted(splits))}), which must not "
+            "be averaged together. Put them in separate files, and name only the training's in training.files."
+        )
     distinct = pl.concat(groups).unique("sample_id", keep="first", maintain_order=True)
     out.write_table("groups.parquet", distinct.to_arrow().cast(GROUPS))
 
 
-def _apart_by_step(step_in_name: int | None, urls: dict[str, str], groups: list[pl.DataFrame], part: Part) -> Part:
+def _splits_in(table: pa.Table) -> Iterator[str]:
+    for name in {"split", "mode", "phase"}.intersection(table.column_names):
+        yield from (str(value).lower() for value in table[name].unique().to_pylist())
+
+
+def _apart_by_step(
+    table: pa.Table, step_in_name: int | None, urls: dict[str, str], groups: list[pl.DataFrame]
+) -> pa.Table:
     """A prompt that is drawn at two steps makes two groups, so the step goes into the sample id."""
-    table = part.read()
     steps = table["step"].cast(pa.int64())
     if steps.null_count and step_in_name is None:
         row = table.filter(steps.is_null()).slice(0, 1).to_pylist()[0]
         raise InputError(
-            f"{urls[row['shard']]}, row {row['line']} has no step, and neither has the file's name. Name the field "
-            'that holds it under [training], as in `fields = { step = "iteration" }`, or give each step a file such '
-            "as step_20.jsonl."
+            f"{urls[row['shard']]}, row {row['line']} has no step as a whole number, and the file's name shows "
+            'none. Name the field that holds it under [training], as in `fields = { step = "iteration" }`, or give '
+            "each step a file such as step_20.jsonl."
         )
     steps = steps.fill_null(step_in_name) if steps.null_count else steps
     ids = pc.binary_join_element_wise(steps.cast(TEXT), table["sample_id"], pa.scalar("/", TEXT))
@@ -50,6 +69,11 @@ def _apart_by_step(step_in_name: int | None, urls: dict[str, str], groups: list[
     groups.append(firsts.select("sample_id", "step", prompt=pl.Series(digests, dtype=pl.String)))
     for name, column in (("sample_id", ids), ("step", steps)):
         table = table.set_column(table.column_names.index(name), name, column)
+    return table
+
+
+def _stored_like(part: Part, table: pa.Table) -> Part:
+    """In memory, or in the part's own file."""
     if not isinstance(part.content, Path):
         return Part.of(table)
     with pa.ipc.new_stream(part.content, table.schema) as writer:
@@ -70,8 +94,8 @@ def write_curves(state: TrainerState, out: Draft) -> None:
     ]
     out.write_table("curves.parquet", pa.Table.from_pylist(rows, CURVES))
     out.facts["evaluations"] = asdict(state.evaluations)
-    if not state.training:
-        out.notes.append("trainer_state.json holds none of the curves that posteval knows.")
+    if not rows:
+        out.find("no_curves", "trainer_state.json holds none of the curves that posteval knows, so none was looked at.")
     for metric, steps in state.not_finite.items():
         # A reward function that returns None for a whole batch has no mean, and that is no fault.
         say = out.notes.append if metric.startswith("trainer/rewards/") else partial(out.find, "not_finite")

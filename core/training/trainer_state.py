@@ -11,12 +11,14 @@ from posteval.core.errors import IncompleteError, InputError
 from posteval.core.store import Source
 
 REWARD, KL, ENTROPY = "trainer/reward", "trainer/kl", "trainer/entropy"
+EVAL_REWARD, EVAL_REWARD_STD = "trainer/eval_reward", "trainer/eval_reward_std"
 
 # Each curve's keys, from today's TRL back to its first GRPO trainer, then those of its PPO and RLOO trainers.
+# Their `objective/kl` is summed over the completion, so it is not this KL per token.
 KEYS = {
     REWARD: ("reward", "objective/scores"),
     "trainer/reward_std": ("reward_std",),
-    KL: ("kl", "objective/kl"),
+    KL: ("kl",),
     ENTROPY: ("entropy", "policy/entropy_avg"),
     "trainer/length": ("completions/mean_length", "mean_completion_length", "completion_length"),
     "trainer/truncated_fraction": ("completions/clipped_ratio", "clipped_completions_ratio"),
@@ -39,14 +41,15 @@ class Evaluations:
     steps: list[int]
     known_until: int
     every: int | None
-    """None unless it does so after a fixed number of steps."""
+    """None if it is known not to do so after a fixed number of steps."""
     last_step: int | None
     """That of the whole training."""
 
     def include(self, step: int) -> bool:
-        """The log runs ahead of the last saved state, so for later steps the schedule answers."""
+        """The log runs ahead of the last saved state, so for later steps the schedule answers. Until a first
+        evaluation is on record, that is a precaution: the trainer may have no eval set."""
         if step > self.known_until and self.every:
-            return step % self.every == 0 or step == self.last_step
+            return step % self.every == 0 or (step == self.last_step and bool(self.steps))
         return step in self.steps
 
 
@@ -54,6 +57,7 @@ class Evaluations:
 class TrainerState:
     training: Curves
     evaluation: Curves
+    """Named as `trainer/eval_reward` is."""
     evaluations: Evaluations
     not_finite: dict[str, list[int]]
     """The steps at which a training curve is NaN or infinite. They are left out of it."""
@@ -81,12 +85,13 @@ def read_trainer_state(source: Source) -> TrainerState:
         for curves, logged in ((training, entry), (evaluation, evaluated)):
             for metric, value in _metrics_in(logged).items():
                 if math.isfinite(value):
-                    curves.setdefault(metric, {})[step] = value
+                    name = metric if curves is training else metric.replace("trainer/", "trainer/eval_", 1)
+                    curves.setdefault(name, {})[step] = value
                 elif curves is training:
                     not_finite.setdefault(metric, []).append(step)
     known_until, every = max((entry["step"] for entry in entries), default=0), state.get("eval_steps")
     # The Trainer records `eval_steps` even where it never evaluates, or does so once an epoch.
-    is_periodic = isinstance(every, int) and every > 0 and every in evaluated_at
+    is_periodic = isinstance(every, int) and every > 0 and (every in evaluated_at or every > known_until)
     evaluations = Evaluations(sorted(evaluated_at), known_until, every if is_periodic else None, state.get("max_steps"))
     return TrainerState(training, evaluation, evaluations, not_finite)
 

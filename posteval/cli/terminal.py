@@ -104,7 +104,7 @@ def show_comparison(comparison: dict[str, Any]) -> None:
     for metric, prompts in comparison["prompts"].items():
         say(
             f"{metric}: of {prompts['shared']:,} shared prompts, {prompts['rose']:,} rose and {prompts['fell']:,} "
-            f"fell. Beyond sampling noise, {prompts['gained_count']:,} were gained and {prompts['lost_count']:,} lost."
+            f"fell. Beyond sampling noise, {prompts['gained_count']:,} got better and {prompts['lost_count']:,} worse."
         )
         for prompt in prompts["lost"][:5] + prompts["gained"][:5]:
             say(f"  {prompt['sample_id']}: {number(prompt['before'])} → {number(prompt['after'])}")
@@ -120,6 +120,9 @@ def _show_series(run: Run, what: str, entries: list[dict[str, Any]]) -> None:
     main, *others = (
         [m for m in (TOTAL, *run.catalogue.headlines(present)) if m in present] or sorted(present)[:3] or [""]
     )
+    if what == "training":  # the log and the trainer's curves have windows of their own
+        entries = [entry for entry in entries if main in entry["metrics"]]
+        others = [metric for metric in others if all(metric in entry["metrics"] for entry in entries)]
     others = others[: max(1, (out.width - 64) // 15)]
     step = -(-len(entries) // MOST_ROWS)
     shown = [e for i, e in enumerate(entries) if i % step == 0 or e is entries[-1]]

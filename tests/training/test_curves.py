@@ -30,7 +30,7 @@ def test_an_older_trls_state_alone_gives_a_report(tmp_path):
     reward = run.metrics().filter(metric="trainer/reward", split="train")
     assert reward["step"].to_list() == list(range(1, 301))
     assert (reward["value"][:30].mean(), reward["value"][-30:].mean()) == pytest.approx((1.128, 1.579), abs=5e-4)
-    curves = run.summary["training"]["curves"]
+    curves = run.summary["training"]["trainer_curves"]
     assert {"trainer/kl", "trainer/length", "trainer/grad_norm", "trainer/rewards/int_reward_func"} <= curves.keys()
     assert (run.summary["verdict"], [change["better"] for change in run.summary["training"]["changes"]]) == (
         "pass",
@@ -48,7 +48,7 @@ def test_an_older_trls_state_alone_gives_a_report(tmp_path):
 )
 def test_old_and_new_keys_are_one_curve(tmp_path, keys):
     run = run_of(tmp_path, **dict(zip(keys, NOISE, strict=True)), **{"rewards/a/b/std": STEPS})
-    curves = {name: curve["values"] for name, curve in run.summary["training"]["curves"].items()}
+    curves = {name: curve["values"] for name, curve in run.summary["training"]["trainer_curves"].items()}
     assert curves == dict(
         zip(("trainer/length", "trainer/clip_ratio", "trainer/rewards/a/b"), NOISE.tolist(), strict=True)
     )
@@ -77,7 +77,7 @@ def test_it_is_a_finding_where_a_score_suffers_and_else_a_note(tmp_path, curve, 
 def test_nan_in_the_log_is_a_finding_and_leaves_the_rest_of_the_curve(tmp_path):
     run = run_of(tmp_path, reward=RISING, grad_norm=np.where(STEPS > 150, np.nan, 1.0))
     assert finding_codes(run.summary) == ["not_finite"] and "first at step 151" in run.summary["findings"][0]["message"]
-    assert run.summary["training"]["curves"]["trainer/grad_norm"]["steps"] == list(range(1, 151))
+    assert run.summary["training"]["trainer_curves"]["trainer/grad_norm"]["steps"] == list(range(1, 151))
 
 
 @pytest.mark.parametrize(
@@ -87,3 +87,30 @@ def test_a_bad_state_is_explained(tmp_path, text, words):
     (tmp_path / "state.json").write_text(text)
     ((_, message),) = evaluate({"folder": tmp_path, "training": {"state": "state.json"}}).failures()
     assert str(tmp_path / "state.json") in message and words in message
+
+
+def with_entries(folder, entries, **more):
+    (folder / "trainer_state.json").write_text(json.dumps({"log_history": entries}))
+    return evaluate({"folder": folder, "training": {"state": "trainer_state.json"}} | more)
+
+
+def test_a_fall_long_before_a_jump_is_not_blamed_on_it(tmp_path):
+    early_fall = np.where(STEPS < 30, 0.7, 0.2) + 0.05 * NOISE[0]
+    run = run_of(tmp_path, reward=early_fall, kl=HEALTHY["kl"] / 10 + (STEPS >= 150))
+    assert (finding_codes(run.summary), "KL jumped" in said(run)) == (["regression"], True)
+
+
+def test_a_collapse_shows_in_a_short_history_and_one_too_short_says_so(tmp_path):
+    entries = [{"step": 10 * n, "reward": (0.95 if n < 9 else 0.05) + 0.01 * NOISE[0, n]} for n in range(19)]
+    assert finding_codes(with_entries(tmp_path, entries).summary) == ["regression"]
+    assert "too short" in said(with_entries(tmp_path, entries[:4]))
+    assert finding_codes(with_entries(tmp_path, []).summary) == ["no_curves"]
+
+
+@pytest.mark.parametrize(("last", "codes"), [(0.1, ["check_failed", "evaluation_fell"]), (0.7, [])])
+def test_the_trainers_own_evaluation_is_watched_and_can_be_checked(tmp_path, last, codes):
+    entries = [{"step": s, "eval_reward": r, "eval_reward_std": 0.4} for s, r in ((10, 0.6), (20, 0.8), (30, last))]
+    run = with_entries(tmp_path, entries, checks=[{"metric": "trainer/eval_reward", "max_drop": 0.2}])
+    assert finding_codes(run.summary) == codes
+    assert run.metrics().filter(metric="trainer/eval_reward", split="eval")["value"].to_list() == [0.6, 0.8, last]
+    assert "Total reward on the trainer" in (tmp_path / "posteval-out" / "report.html").read_text(encoding="utf-8")

@@ -33,7 +33,7 @@ def run_of(folder, files, more=""):
 
 
 def windows(run, metric="reward/r"):
-    return {w["name"]: w["metrics"][metric]["value"] for w in run.summary["training"]["windows"]}
+    return {w["name"]: w["metrics"][metric]["value"] for w in run.summary["training"]["windows"] if w["prompts"]}
 
 
 SCORES = np.random.default_rng(0).uniform(size=(7, 4))
@@ -200,3 +200,59 @@ def test_the_public_logs_have_their_steps_groups_and_means(tmp_path):
         curve = run.summary["training"]["curves"]["reward/r"]
         assert (curve["steps"], curve["values"]) == (steps.to_list(), pytest.approx(means.to_list()))
         assert run.log[0].artifacts["rollouts"].facts["prompts"] == rows.n_unique(["step", "prompt"])
+
+
+def test_a_first_evaluation_after_the_last_save_is_left_out_as_a_precaution(tmp_path):
+    files, state = trl_log(tmp_path, (8,)), {"eval_steps": 8, "log_history": [{"step": 6, "reward": 0.5}]}
+    write_jsonl(tmp_path / "run" / "checkpoint-6" / "trainer_state.json", [state])
+    run = run_of(tmp_path, files)
+    assert set(windows(run).values()) == {0.5}
+    assert any("step 8 is left out for now" in note["message"] for note in run.summary["notes"])
+
+
+def test_a_check_on_the_trainers_curve_holds_while_the_log_runs_ahead_and_a_checkpoint_is_unfinished(tmp_path):
+    for step in range(1, 31):
+        write_jsonl(tmp_path / "log" / f"{step}.jsonl", batch(step, [1] * 10))
+    entries = [{"step": step, "kl": 5 + step % 2 / 10} for step in range(2, 25, 2)]
+    write_jsonl(tmp_path / "state.json", [{"log_history": entries}])
+    (tmp_path / "step-30").mkdir()
+    more = (
+        'state = "state.json"\n[checkpoints]\nglob = "step-*"\n[shards]\n[[checks]]\nmetric = "trainer/kl"\nmax = 0.5'
+    )
+    (check,) = run_of(tmp_path, "log/*.jsonl", more).summary["checks"]
+    assert (check["result"], check["checkpoint"], check["split"]) == ("fail", "steps 14–24", "train")
+
+
+@pytest.mark.parametrize(
+    "name", ["{step}_0.jsonl", "0/{step}.jsonl", "2024/rollouts_{step}.jsonl", "{step}/rank_1.jsonl"]
+)
+def test_the_step_in_a_path_is_the_number_that_varies(tmp_path, name):
+    for step in (10, 20):
+        write_jsonl(tmp_path / "log" / name.format(step=step), batch(step, [1] * 10))
+    assert list(windows(run_of(tmp_path, "log/**/*.jsonl"))) == ["step 10", "step 20"]
+
+
+def test_a_log_that_mixes_the_splits_is_refused(tmp_path):
+    write_jsonl(tmp_path / "log.jsonl", batch(1, [1], step=1, split="train") + batch(2, [1], step=1, split="eval"))
+    assert "both training and evaluation" in run_of(tmp_path, "log.jsonl").failures()[0][1]
+    for folder in ("train", "val"):
+        write_jsonl(tmp_path / "run" / folder / "1.jsonl", batch(1, [1]))
+    assert "matches val/1.jsonl" in run_of(tmp_path, "run/*/*.jsonl").failures()[0][1]
+
+
+def test_steps_from_before_a_restart_and_a_renamed_file_do_not_count(tmp_path):
+    for step in (1, 2, 3):
+        write_jsonl(tmp_path / "log" / f"{step}.jsonl", batch(step, [2] * 10))
+    run_of(tmp_path, "log/*.jsonl")
+    (tmp_path / "log" / "3.jsonl").unlink()
+    (tmp_path / "log" / "1.jsonl").rename(tmp_path / "log" / "old_1.jsonl")
+    write_jsonl(tmp_path / "log" / "2.jsonl", batch(2, [0] * 10))
+    run = run_of(tmp_path, "log/*.jsonl")
+    assert (windows(run), len(run.rollouts(1))) == ({"step 1": 1, "step 2": 0}, 20)
+    assert any("as after a restart" in note["message"] for note in run.summary["notes"])
+
+
+def test_a_schedule_does_not_wait_for_shards_where_the_rewards_are_for_the_log(tmp_path):
+    write_jsonl(tmp_path / "checkpoint-1" / "trainer_state.json", [{"log_history": []}])
+    run_of(tmp_path, a_file_a_step(tmp_path), '[checkpoints]\nglob = "checkpoint-*"\n[execution]\nquiet_seconds = 0')
+    assert plan_sweep(tmp_path, Request(scheduled=True)).planner.waiting == {}

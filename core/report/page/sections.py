@@ -37,7 +37,11 @@ def sections(overview: Overview) -> Iterator[ShownSection]:
                 sorted(overview.training.readings, key=lambda m: not m.startswith("reward/")),
             )
         if metrics or section.is_configured(run.config):
-            charts = [chart for chart in section.charts(shown) if _is_worth_a_chart(chart, shown)]
+            charts = [
+                chart
+                for chart in section.charts(shown)
+                if shown.split == section.split and _is_worth_a_chart(chart, shown)
+            ]
             yield ShownSection(section, charts, _in_families(metrics, shown), section.data(run), shown)
 
 

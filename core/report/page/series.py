@@ -12,11 +12,11 @@ def chart_data(overview: Overview) -> Json:
     entries, keep = overview.entries, overview.summary["recommended"] or {}
     # A window of the training log stands at its middle.
     steps = [(e["first_step"] + e["step"]) / 2 if "first_step" in e else e["step"] for e in entries]
-    by_step = None not in steps and all(before < after for before, after in pairwise(steps))
+    by_step = overview.split == "train" or (None not in steps and all(a < b for a, b in pairwise(steps)))
     return {
         "names": [entry["name"] for entry in entries],
         "steps": steps if by_step else None,
-        "span": [entries[0]["first_step"], entries[-1]["step"]] if overview.split == "train" else None,
+        "span": [min(e["first_step"] for e in entries), entries[-1]["step"]] if overview.split == "train" else None,
         "broken": {place: e["status"] for place, e in enumerate(entries) if e["status"] in ("failed", "incomplete")},
         "keep": overview.places.get(keep.get("name", "")),
         "series": {metric: _series(overview, metric) for metric in overview.readings},
@@ -33,7 +33,10 @@ def _series(overview: Overview, metric: str) -> Json:
         columns |= {f"delta_{bound}": _rounded(delta.get(bound) for delta in deltas) for bound in BOUNDS}
     columns["n"] = [numbers["n"] for numbers in readings.values()]
     known: Json = {name: column for name, column in columns.items() if column.count(None) < len(column)}
-    if overview.split == "train" and (curve := overview.summary["training"]["curves"].get(metric)):
+    training = overview.summary["training"]
+    if overview.split == "train" and (
+        curve := training["curves"].get(metric) or training["trainer_curves"].get(metric)
+    ):
         known |= {"each_step": curve["steps"], "each_value": _rounded(curve["values"])}
     known |= {"baseline": overview.places.get(overview.baseline_of(metric))}
     declared = overview.run.metric(metric)
