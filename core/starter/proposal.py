@@ -28,11 +28,6 @@ class Proposal:
     """A folder or a hub name, if the user gave one."""
 
     @property
-    def has_audit(self) -> bool:
-        """It compares and edits evaluation rollouts."""
-        return self.rewards.are_the_trainers and self.found.shards is not None
-
-    @property
     def asks_for_something(self) -> bool:
         return bool(self.found.logs or self.found.states or self.found.pairs or self.has_drift)
 
@@ -171,10 +166,10 @@ def _tell_the_baseline(proposal: Proposal) -> None:
 def _tell_what_is_off(proposal: Proposal) -> None:
     found, off = proposal.found, proposal.remarks.off
     if not found.shards and (found.model or found.training or found.states):
-        off.append("Paired comparisons and the audit need evaluation rollouts: the same prompts at each checkpoint.")
+        off.append("Paired comparisons need evaluation rollouts: the same prompts at each checkpoint.")
     if not found.training and (found.states or found.model):
         off.append("What the reward teaches needs the training log: in TRL, set `log_completions=True`.")
-    if found.shards and not proposal.rewards.are_the_trainers:
+    if found.logs and not proposal.rewards.are_the_trainers:
         off.append("The audit needs the rewards that were trained on: add --rewards FILE.py.")
     if found.apart:
         off.append(

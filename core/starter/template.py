@@ -87,7 +87,7 @@ def _rewards(proposal: Proposal, folder: Path) -> list[list[str]]:
     return [
         *blocks,
         ["[advantage]", f"estimator = {_toml(estimator)}"],
-        _section("Whether the rewards pay a shortcut", ["[audit]"], is_on=proposal.has_audit),
+        _section("Whether the rewards pay a shortcut", ["[audit]"], is_on=rewards.are_the_trainers),
         _section("A gate for CI, which exits with 1 on a drop beyond noise", check, is_on=False),
     ]
 

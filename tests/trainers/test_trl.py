@@ -56,3 +56,7 @@ def test_the_baseline_is_the_base_model_and_every_adapter_has_drift(run, summary
         assert adapter["status"] == "complete"
         assert len(changes) >= 2
         assert min(changes) > 0
+
+
+def test_the_audit_tries_shortcuts_against_the_functions(summary):
+    assert summary["audit"]["current"]["shortcuts"]
