@@ -59,6 +59,8 @@ class Metric:
     """The units that it has a value for, and that its interval rests on."""
     always_paired: bool = False
     """Compare checkpoints only on the units that both have, however few those are."""
+    when_absent: float | None = None
+    """Its value for rollouts that don't show it, where others of the run do: a tool that is no longer called has 0."""
     is_logged: bool = False
     """The trainer logged it, as one number a step. No checkpoint has it."""
     meaning: str = ""

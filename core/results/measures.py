@@ -3,7 +3,7 @@
 import numpy as np
 
 from posteval.core.arrays import flat, floats
-from posteval.core.results.declarations import Metric
+from posteval.core.results.declarations import Catalogue, Metric
 from posteval.core.results.statistics import Estimate, Sample, mean
 from posteval.core.store import Artifact
 from posteval.core.store.artifacts import MEASURES
@@ -21,6 +21,18 @@ def read_samples(artifact: Artifact) -> dict[str, Sample]:
             usable = np.isfinite(sample.values) & (weights is None or weights > 0)
             samples[metric] = sample if usable.all() else sample.take(np.flatnonzero(usable))
     return samples
+
+
+def with_absent(samples: dict[str, Sample], defaults: dict[str, float], catalogue: Catalogue) -> dict[str, Sample]:
+    """The samples, and each default that they lack, on all of their prompts."""
+    if not (absent := {name: value for name, value in defaults.items() if name not in samples}):
+        return samples
+    of_prompts = (sample for name, sample in samples.items() if catalogue.metric(name).counts == "prompts")
+    if (fullest := max(of_prompts, key=len, default=None)) is None:
+        return samples
+    return samples | {
+        name: Sample(fullest.units, np.full(len(fullest), float(value))) for name, value in absent.items()
+    }
 
 
 def estimate(metric: Metric, sample: Sample) -> Estimate:

@@ -5,8 +5,9 @@ A run with nothing new builds one too, so what needs Arrow, Polars or SciPy impo
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from posteval.core.base_config import BaseConfig, ConfigT
@@ -56,6 +57,8 @@ class Results(Finished):
     catalogue: Catalogue
     first_step: int | None = None
     """For a window of the training log, whose `checkpoint.step` is its last."""
+    defaults: Callable[[], dict[str, float]] = dict
+    """The `when_absent` value of each metric that has one, and that some rollouts of this split show."""
 
     def __repr__(self) -> str:
         return f"<Results of {self.name}: {self.status}>"
@@ -65,11 +68,19 @@ class Results(Finished):
         return self.checkpoint.name
 
     @cached_property
-    def samples(self) -> dict[str, Sample]:
-        """The metrics that have a value per unit."""
+    def stored_samples(self) -> dict[str, Sample]:
         from posteval.core.results.measures import read_samples
 
         return {name: sample for made in self.artifacts.values() for name, sample in read_samples(made).items()}
+
+    @cached_property
+    def samples(self) -> dict[str, Sample]:
+        """The metrics that have a value per unit."""
+        from posteval.core.results.measures import with_absent
+
+        # The first release's rollouts have no `steps`, and it counted no turns or calls either.
+        was_counted = "rollouts" in self.artifacts and "steps" in self.artifacts["rollouts"].facts
+        return with_absent(self.stored_samples, self.defaults(), self.catalogue) if was_counted else self.stored_samples
 
     @cached_property
     def scales(self) -> dict[str, str]:
@@ -114,9 +125,9 @@ class Run(Finished, Generic[ConfigT]):
 
     @staticmethod
     def at(store: Store, index: RunIndex, config: C, catalogue: Catalogue) -> Run[C]:
-        results = {c.name: Results(c, catalogue, **_opened(store, entry)) for c, entry in index.checkpoints}
+        results = {each.name: each for each in _series(store, index.checkpoints, catalogue)}
         baseline, own = results.get(index.baseline or ""), _opened(store, index.own)
-        log = [Results(part, catalogue, **_opened(store, entry)) for part, entry in index.log]
+        log = _series(store, index.log, catalogue)
         return Run(
             config, catalogue, list(results.values()), baseline, set(index.selected), log=log, facts=index.facts, **own
         )
@@ -267,6 +278,16 @@ class Run(Finished, Generic[ConfigT]):
         from posteval.core.results.compare import compare
 
         return compare(self, self.named(a), self.named(b))
+
+
+def _series(store: Store, entries: list[tuple[Checkpoint, Entry]], catalogue: Catalogue) -> list[Results]:
+    @cache
+    def defaults() -> dict[str, float]:
+        shown = map(catalogue.metric, dict.fromkeys(name for results in series for name in results.stored_samples))
+        return {metric.name: metric.when_absent for metric in shown if metric.when_absent is not None}
+
+    series = [Results(place, catalogue, defaults=defaults, **_opened(store, entry)) for place, entry in entries]
+    return series
 
 
 def _opened(store: Store, entry: Entry) -> dict[str, Any]:

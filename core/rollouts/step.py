@@ -13,13 +13,22 @@ if TYPE_CHECKING:
     from posteval.core.results.sections import Reporting
 
 
-def _count(name: str, title: str, unit: str, meaning: str) -> Metric:
-    return Metric(name, title, f"{unit} per rollout", "neither", relative(0.1), meaning=meaning, section="rewards")
+def _count(name: str, title: str, unit: str, meaning: str, when_absent: float = 0) -> Metric:
+    return Metric(
+        name,
+        title,
+        f"{unit} per rollout",
+        "neither",
+        relative(0.1),
+        meaning=meaning,
+        section="rewards",
+        when_absent=when_absent,
+    )
 
 
 METRICS = (
     share("text/parse_failure_rate", "Parse failures", ROLLOUTS, "lower", section="rewards"),
-    _count("conversation/turns", "Turns", "turns", "How many turns the model took."),
+    _count("conversation/turns", "Turns", "turns", "How many turns the model took.", when_absent=1),
     _count("conversation/tool_calls", "Tool calls", "calls", "How many times the model called any tool."),
     _count("tool_calls/{tool}", "Calls of {tool}", "calls", "How many times the model called this tool."),
 )

@@ -7,6 +7,7 @@ import numpy as np
 
 from posteval.core.arrays import Floats, Ints
 from posteval.core.results.changes import changes
+from posteval.core.results.declarations import TOTAL
 from posteval.core.results.run import Results, Run
 from posteval.core.results.words import interval, is_clear, number
 from posteval.core.store import Finding
@@ -95,12 +96,18 @@ def notes(run: Run[TrainingConfig]) -> Iterator[str]:
         )
     if run.training and all(len(run.training.having(m)) < 2 for w in run.training.checkpoints for m in w.samples):
         yield "The training log is too short to be cut into two windows, so no change in it could be looked for."
-    if run.training and not any("scores" in results.artifacts for results in run.checkpoints):
+    if run.training and not _has_fixed_prompts(run.training) and not run.having(TOTAL):
         yield (
             "There are no evaluation rollouts, so the rewards are those of training batches, whose prompts change from "
             "step to step. Rollouts of fixed prompts for each checkpoint would add paired comparisons and a checkpoint "
             "to keep."
         )
+
+
+def _has_fixed_prompts(training: Run) -> bool:
+    scored = training.having(TOTAL)
+    change = training.difference(TOTAL, scored[-1], scored[0]) if scored[1:] else None
+    return change is not None and change.paired
 
 
 def _listed(steps: Collection[int]) -> str:

@@ -256,3 +256,18 @@ def test_a_schedule_does_not_wait_for_shards_where_the_rewards_are_for_the_log(t
     write_jsonl(tmp_path / "checkpoint-1" / "trainer_state.json", [{"log_history": []}])
     run_of(tmp_path, a_file_a_step(tmp_path), '[checkpoints]\nglob = "checkpoint-*"\n[execution]\nquiet_seconds = 0')
     assert plan_sweep(tmp_path, Request(scheduled=True)).planner.waiting == {}
+
+
+def test_a_tool_that_is_no_longer_called_counts_as_0_in_both_splits(tmp_path):
+    call = '<tool_call>{"name": "search", "arguments": {}}</tool_call>'
+    for step, text in ((1, call), (2, "7")):
+        write_jsonl(tmp_path / "log" / f"{step}.jsonl", batch(step, [1] * 10, prompt="p{n}", completion=text))
+    calls = (
+        run_of(tmp_path, "log/*.jsonl", '[checkpoints]\nglob = "log/*"').metrics().filter(metric="tool_calls/search")
+    )
+    assert calls["split", "value", "delta"].rows() == [
+        ("eval", 1, None),
+        ("eval", 0, -1),
+        ("train", 1, None),
+        ("train", 0, -1),
+    ]
