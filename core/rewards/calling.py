@@ -7,11 +7,12 @@ import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from posteval.core.errors import InputError
-from posteval.core.rewards.conventions import OPENRLHF, TRL, VERL, Rows, convention_of, trl_arguments
+from posteval.core.rewards.conventions import TRL, VERL, Rows, convention_of, trl_arguments
 
+T = TypeVar("T")
 Parameters = Mapping[str, inspect.Parameter]
 
 LARGEST_SCORE = 1e18
@@ -61,34 +62,36 @@ class Caller:
             function, self.options = _made_by(function, call.options), {}
         self.function, self.parameters = function, inspect.signature(function).parameters
         self.convention = convention_of(call.convention, self.parameters)
+        self.required, self.takes_any_keyword = _required(self.parameters), _takes_any_keyword(self.parameters)
         self.reads_messages = _reads_messages(function)
         self.loop = asyncio.new_event_loop()  # one for all calls: an async client is bound to the first it meets
 
     def score(self, rows: Rows) -> list[Outcome] | FailedCall:
+        if self.convention is TRL:
+            return self._outcomes(self._trl, rows)
+        columns = self.convention.arguments(rows)
         if not self.convention.takes_one_row:
-            return self._score(rows)
-        results = (self._score(rows.take([index])) for index in range(len(rows)))
-        return [Outcome(error=r.error) if isinstance(r, FailedCall) else r[0] for r in results]
+            return self._outcomes(lambda arguments: _one_per_row(self._invoke(arguments), len(rows)), columns)
+        if self.convention is VERL and "prompt" in self.parameters:  # not verl's: math.symbolic reads it
+            columns["prompt"] = rows.prompts
+        each = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        results = (self._outcomes(self._one_row, arguments) for arguments in each)
+        return [Outcome(error=result.error) if isinstance(result, FailedCall) else result[0] for result in results]
 
-    def _score(self, rows: Rows) -> list[Outcome] | FailedCall:
+    def _outcomes(self, call: Callable[[T], list[Any]], given: T) -> list[Outcome] | FailedCall:
         try:
-            results = self._results(rows)
+            results = call(given)
         except MissingArgumentError:
             raise
         except (Exception, SystemExit) as error:
             return FailedCall(_traceback(error))
         return [self._outcome(result) for result in results]
 
-    def _results(self, rows: Rows) -> list[Any]:
-        if self.convention is TRL:
-            return self._trl(rows)
-        arguments = self.convention.arguments(rows)
-        if self.convention is OPENRLHF:
-            return [_openrlhf_result(self._awaited(self.function(*arguments.values(), **self.options)))]
-        if self.convention is VERL and "prompt" in self.parameters:  # not verl's: math.symbolic reads it
-            arguments["prompt"] = rows.prompts[0]
-        result = self._invoke(arguments)
-        return [result] if self.convention is VERL else _one_per_row(result, len(rows))
+    def _one_row(self, arguments: dict[str, Any]) -> list[Any]:
+        if self.convention is VERL:
+            return [self._invoke(arguments)]
+        result = self.function(*([value] for value in arguments.values()), **self.options)
+        return [_openrlhf_result(self._awaited(result))]
 
     def _trl(self, rows: Rows) -> list[Any]:
         messages = self.call.messages
@@ -110,14 +113,14 @@ class Caller:
         return _one_per_row(self._invoke(trl_arguments(rows, messages)), len(rows))
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
-        for name in _required(self.parameters):
+        for name in self.required:
             if name not in arguments and name not in self.options:
                 raise MissingArgumentError(
                     f"it takes {name!r}, which the shards don't have. Name the dataset under [data], map the field "
                     f"under [shards], or give it in `options`. In {self.convention.trainer}'s convention it can take "
                     f"{', '.join(arguments)}."
                 )
-        if not _takes_any_keyword(self.parameters):
+        if not self.takes_any_keyword:
             arguments = {name: value for name, value in arguments.items() if name in self.parameters}
         return self._awaited(self.function(**arguments | self.options))
 

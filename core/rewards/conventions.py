@@ -64,13 +64,8 @@ def trl_arguments(rows: Rows, messages: bool) -> dict[str, Any]:
     return truths | {"completion_ids": None} | rows.fields | own | {"log_extra": _ignore, "log_metric": _ignore}
 
 
-def verl_arguments(rows: Rows) -> dict[str, Any]:
-    """For one row."""
-    return {name: column[0] for name, column in _verl_columns(rows).items()}
-
-
 def verl_batch_arguments(rows: Rows) -> dict[str, Any]:
-    return {f"{name}s": column for name, column in _verl_columns(rows).items()}
+    return {f"{name}s": column for name, column in verl_arguments(rows).items()}
 
 
 def openrlhf_arguments(rows: Rows) -> dict[str, Any]:
@@ -83,7 +78,7 @@ def openrlhf_arguments(rows: Rows) -> dict[str, Any]:
     }
 
 
-def _verl_columns(rows: Rows) -> dict[str, list[Any]]:
+def verl_arguments(rows: Rows) -> dict[str, list[Any]]:
     columns = {"prompt": rows.prompts, "completion": rows.completions} | rows.fields
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return {name: rows.fields[name] for name in ("ground_truth",) if name in rows.fields} | {
@@ -106,7 +101,9 @@ def _extra_info(record: dict[str, Any], turns: list[dict[str, Any]] | None) -> A
 
 def _num_turns(turns: list[dict[str, Any]] | None) -> int:
     """As verl counts: the prompt, each of the model's turns, and each answer to one, however many tools it called."""
-    is_own = [turn.get("role") == "assistant" for turn in turns or ()] or [True]
+    if not turns:
+        return 2
+    is_own = [turn.get("role") == "assistant" for turn in turns]
     return 1 + sum(own or after_own for after_own, own in zip([True, *is_own], is_own, strict=False))
 
 
@@ -124,6 +121,7 @@ def _ignore(*arguments: Any, **keywords: Any) -> None:
 class Convention:
     trainer: str
     arguments: Callable[[Rows], dict[str, Any]]
+    """Each with a value per row."""
     takes_one_row: bool
     made_from: dict[str, str]
     """The arguments that hold a field of another name, each with that field."""

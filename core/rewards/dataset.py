@@ -87,7 +87,9 @@ def read_dataset(files: Sequence[Source], prompt: str | None = None, ground_trut
             rows = [_typed(record) for record in batch.records] if batch.untyped else batch.records
             if not rows:
                 continue
-            asked, answered = fields = fields or _fields(batch, rows[0], prompt, ground_truth)
+            if fields is None:  # a row may leave a field out
+                fields = _fields(batch, {k: v for row in rows for k, v in row.items()}, prompt, ground_truth)
+            asked, answered = fields
             truth_field = truth_field or answered
             prompts += (_value(row, asked) for row in rows)
             truths += (_value(row, answered) for row in rows)

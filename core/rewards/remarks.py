@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from posteval.core.results.words import number
+from posteval.core.results.words import count, number
 from posteval.core.rewards.raw import place_of
 from posteval.core.rollouts.table import read_columns
 from posteval.core.store import Artifact, Draft
@@ -79,8 +79,8 @@ def _errors(name: str, facts: dict[str, Any], rows: int) -> str:
     )
     if apart := facts.get("apart"):
         message += (
-            f" The other {apart:,} rows of their groups were scored without them, which changes the scores if it "
-            "compares a group's rollouts."
+            f" The rest of their groups ({count(apart, 'row')}) were scored without them, which changes the scores "
+            "if it compares a group's rollouts."
         )
     if facts.get("to_retry"):
         message += " Later runs try them again."

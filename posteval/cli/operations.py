@@ -133,7 +133,7 @@ def _list_work(backlog: Backlog, as_json: bool) -> int:
         for turn in work:
             jobs = ", ".join(f"{step} {count}" for step, count in turn["jobs"].items())
             terminal.say(f"{turn['checkpoint'] or 'the whole run'}: {jobs}")
-        checkpoints = sum(name is not None for name in backlog.by_checkpoint)
+        checkpoints = sum(name is not None for name in {*backlog.retries, *backlog.by_checkpoint})
         to_do = f"Jobs to do: {len(backlog.jobs):,}. Checkpoints with work: {checkpoints:,}. Nothing was changed."
         terminal.say(to_do if work else "Nothing to do.")
     terminal.show_errors(problems)

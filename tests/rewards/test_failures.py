@@ -155,7 +155,7 @@ def test_scores_of_single_rows_are_never_kept(evaluate):
 
 def test_rows_scored_without_the_rest_of_their_group_are_reported(evaluate):
     run = evaluate(REWARD, VOTE.format(fault="assert ('q3', 'z') not in zip(sample_id, completions)"), [VOTES])
-    assert "The other 3 rows of their groups were scored without them" in message_of(run, "reward_errors")
+    assert "The rest of their groups (3 rows) were scored without them" in message_of(run, "reward_errors")
 
 
 def test_a_call_never_spans_two_steps(evaluate):
