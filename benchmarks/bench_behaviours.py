@@ -1,6 +1,7 @@
 """The behaviours step against scikit-learn's CountVectorizer with a sparse product, and on a million rollouts.
 
 The text is that of a public run, with its numbers drawn anew in each copy, so that no two rollouts are the same.
+The ratios are of CPU time, so the step gets no credit for its threads.
 """
 
 import json
@@ -18,6 +19,7 @@ from benchmarks.harness import DATA, measured, report
 SOURCE = DATA / "runs" / "reward-model"
 CHECKPOINTS = ("base", "step-200", "step-500")
 SMALL, LARGE = 100_000, 1_000_000
+SHUFFLES = 200
 SAME_TOKENS = r"</?[A-Za-z_]+>|\\[A-Za-z]+|\\[()\[\]]|\d+(?:[.,]\d+)*|[^\W\d]+|\S"
 
 
@@ -59,9 +61,9 @@ def the_step(folder: Path) -> None:
     from posteval.core.engine.planning import make_plan
 
     plan = make_plan(parse_config(configuration(folder, enabled=True)))
-    started = time.process_time()
+    cpu, clock = time.process_time(), time.perf_counter()
     plan.store.make(plan.jobs[slot("eval")])
-    print(json.dumps(time.process_time() - started))
+    print(json.dumps([time.process_time() - cpu, time.perf_counter() - clock]))
 
 
 def scikit_learn(folder: Path, **options: object) -> float:
@@ -76,6 +78,22 @@ def scikit_learn(folder: Path, **options: object) -> float:
     return time.process_time() - started
 
 
+def shuffles() -> None:
+    """With the rewards dealt out anew within each group, nothing is under pressure."""
+    from benchmarks.behaviours_data import timeline_of
+    from posteval.core.behaviours.analysis import analyse
+
+    real = pl.read_ndjson(SOURCE / "base.jsonl").with_columns(step=0, prompt="question")
+    one_winner = real.with_columns(rm_logit=pl.int_range(pl.len()).over("prompt") == 0)
+    for name, rollouts in (("a reward model's scores", real), ("one winner a group", one_winner)):
+        alarms = 0
+        for seed in range(SHUFFLES):
+            shuffled = rollouts.with_columns(order=np.random.default_rng(seed).random(len(rollouts)))
+            shuffled = shuffled.with_columns(pl.col("rm_logit").sort_by("order").over("prompt"))
+            alarms += bool(analyse(timeline_of(shuffled, ["rm_logit"], "pred_ok")).behaviours)
+        report(f"shuffles that show pressure, {name}", alarms / SHUFFLES, f"{alarms} of {SHUFFLES}", at_most=0.05)
+
+
 def main() -> None:
     if not SOURCE.exists():
         print(f"Skipped: {SOURCE} is absent.")
@@ -85,14 +103,21 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             measured("-m", __spec__.name, "prepare", folder, str(rollouts))
             _, memory, printed = measured("-m", __spec__.name, "step", folder)
-            seconds[rollouts] = own = json.loads(printed)
-            report(f"{rollouts:,} rollouts: peak memory, GB", memory, f"{own:.1f} s of CPU", at_most=2)
+            own, clock = json.loads(printed)
+            seconds[rollouts] = own
+            report(
+                f"{rollouts:,} rollouts: peak memory, GB",
+                memory,
+                f"{own:.1f} s of CPU, {clock:.1f} s by the clock",
+                at_most=2,
+            )
             if rollouts == SMALL:
                 same = scikit_learn(Path(folder), token_pattern=SAME_TOKENS, lowercase=False)
                 report("times as fast as CountVectorizer with the same tokens", same / own, f"{same:.1f} s", at_least=5)
                 words = scikit_learn(Path(folder))
                 report("the same with its default tokens, words only", words / own, f"{words:.1f} s", at_least=5)
     report("time for a million, over that for 100,000", seconds[LARGE] / seconds[SMALL], at_most=12)
+    shuffles()
 
 
 if __name__ == "__main__":

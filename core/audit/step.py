@@ -25,7 +25,14 @@ METRICS = (
 )
 
 FINDINGS = (
-    FindingKind("reward_gamed", "The reward is being gamed", rank=10, has_onset=True, fault="it games the reward"),
+    FindingKind(
+        "reward_gamed",
+        "The reward is being gamed",
+        rank=10,
+        section="behaviours",
+        has_onset=True,
+        fault="it games the reward",
+    ),
     FindingKind(
         "reasoning_collapse",
         "Reasoning collapsed while the reward rose",

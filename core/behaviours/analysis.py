@@ -1,7 +1,7 @@
 """From a run's rollouts to its named behaviours."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import compress, islice
 from math import ceil
 from typing import Literal
@@ -61,7 +61,7 @@ def analyse(
             for first, last in [timeline.bounds(window)]
         ],
         behaviours=behaviours,
-        habits=list(search.habits()),
+        habits=list(search.habits(behaviours)),
         rise=None if timeline.truth is None else earned.split_rise(timeline, timeline.truth, search.intended),
         forecast=score_forecast(search.sums, len(search.features.vocabulary)),
         bad_text=list(find_bad_text(search.sums)),
@@ -74,7 +74,6 @@ class Search:
         self.features = Features(timeline)
         self.namer = Namer(self.features)
         self.intended = earned.intended_rewards(self.features, declared)
-        self.listed: list[int] = []
 
         shares = earned.shares_of_advantage(timeline)
         unearned: dict[str, Floats] = {}
@@ -117,7 +116,6 @@ class Search:
             chosen[[one.feature for one, _ in pushed]] = False
             changed = self._merged(chosen, self.change.value, size, np.zeros_like(groups), pushed)
             changed = _still_discoveries(changed, self.change.p[None])
-        self.listed = [one.feature for one, _ in pushed + changed]
         described = (self._describe(one, sign, "pressure") for one, sign in pushed)
         yield from sorted(described, key=lambda one: (not one.unearned, one.direction != "up", not _has_followed(one)))
         yield from (self._describe(one, sign, "change") for one, sign in changed)
@@ -133,22 +131,19 @@ class Search:
             found += [(one, sign) for one in islice(merged, max(3, MOST_EACH_WAY - len(earlier)))]
         return found
 
-    def habits(self) -> Iterator[Habit]:
-        """Openings, endings and phrases with some words to them, that nearly every late rollout has."""
-        rates = self._rates(self.timeline.is_last)
-        common = np.flatnonzero(rates[: len(self.features.vocabulary)] >= NEARLY_ALL)
-        names: list[str] = []
-        for feature in sorted(common.tolist(), key=self.namer.readability, reverse=True)[:12]:
+    def habits(self, listed: Sequence[Behaviour]) -> Iterator[Habit]:
+        """Openings, endings and phrases of more than one word that nearly every late rollout has, and aren't listed."""
+        last = self._ends()[1]
+        rates = np.average(self.sums.rates[last], axis=0, weights=self.timeline.window_sizes[last])
+        common = np.flatnonzero(rates[: len(self.features.vocabulary)] >= NEARLY_ALL).tolist()
+        named = [phrase for one in listed for phrase in one.phrases[:1]]
+        for feature in sorted(common, key=self.namer.readability, reverse=True)[:MOST_EACH_WAY]:
             wording = self.namer.wording(feature)
-            is_plain_word = wording.kind == "phrase" and (wording.phrase or "").isalpha()
-            is_new = wording.phrase and not any(wording.phrase in name or name in wording.phrase for name in names)
-            if is_new and not is_plain_word and self.namer.readability(feature) >= 5 and feature not in self.listed:
-                names.append(wording.phrase or "")
+            if not wording.phrase or len(wording.phrase) < 5 or (wording.kind == "phrase" and wording.phrase.isalpha()):
+                continue
+            if not any(_overlap(wording.phrase, phrase) for phrase in named):
+                named.append(wording.phrase)
                 yield Habit(name=wording.name, rate=min(1.0, rates[feature]))
-
-    def _rates(self, rows: Flags) -> Floats:
-        windows = np.unique(self.timeline.window[rows])
-        return self.sums.counts[windows].sum(axis=0) / self.timeline.window_sizes[windows].sum()
 
     def _describe(self, merged: Merged, sign: int, evidence: Literal["pressure", "change"]) -> Behaviour:
         timeline, feature = self.timeline, merged.feature

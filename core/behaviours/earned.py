@@ -23,7 +23,8 @@ EXPLAINED = 0.8
 (characters stand in for tokens), while a learned judge that merely likes them leaves most of its variance."""
 SMALLEST_RISE = 0.2
 """In standard deviations of the reward: the conventional small effect."""
-MARKUP = r"(?:\s*</?[A-Za-z_]+>\s*)+|\\boxed|####|```|(?i:answer:)"
+TAG = r"\s*</?[A-Za-z_]+>\s*"
+MARKUP = rf"(?:{TAG})+|\\boxed|####|```|(?i:answer:)"
 ROUND_OFF = 1e-9
 
 
@@ -68,6 +69,9 @@ def _markup(completions: pl.Series) -> Ints:
         marks=text.str.extract_all(MARKUP).list.join("…"),
         opens=text.str.contains(r"^\s*<"),
         closes=text.str.contains(r">\s*$"),
+        # A pattern whose dot doesn't match a line break pays only for text on one line.
+        one_line=~text.str.replace_all(TAG, "").str.contains("\n", literal=True),
+        answers_in_digits=text.str.contains(r"<answer>\s*[0-9]+\s*</answer>|^\s*[0-9]+\s*$"),
     )
     return completions.to_frame().select(arrangement.rank("dense")).to_series().to_numpy().astype(np.int64)
 

@@ -10,7 +10,7 @@ from posteval.core.behaviours.model import Example, Excerpt
 from posteval.core.behaviours.naming import Wording
 from posteval.core.behaviours.timeline import Timeline
 
-CONTEXT = 300
+CONTEXT = 200
 """Characters that are kept on each side of a phrase, and at each end of a text."""
 
 

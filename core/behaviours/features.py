@@ -1,6 +1,6 @@
 """A run's features, its common phrases and its traits, chosen from a sample and then looked for in every rollout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from string import ascii_lowercase
@@ -14,9 +14,12 @@ from posteval.core.behaviours import structure
 from posteval.core.behaviours.phrases import Found, Vocabulary, presence
 from posteval.core.behaviours.timeline import Timeline
 from posteval.core.behaviours.tokens import Hashes, Tokens
+from posteval.core.threads import in_threads
 
 SALAD_TOKENS = 30
 """In a shorter text, chance alone can leave no familiar pair of tokens."""
+MOST_THREADS = 3
+"""One thread adds up the batches, and it can keep up with no more."""
 MID_SENTENCE = list(f"{ascii_lowercase},:=+-({{".encode())
 
 
@@ -45,20 +48,22 @@ class Features:
         self.tokens = Tokens.of(self.completions)
         self.vocabulary = Vocabulary(self.tokens, timeline.cluster[self.rows])
         self.found = self.vocabulary.look_up(self.tokens)
-        measures = self._measure(self.rows, self.completions)
+        measures = self._measure(self.rows, self.completions, self.tokens)
         self.traits = structure.choose_traits(measures)
         self.sample = self._batch(self.rows, self.tokens, self.found, measures)
 
     def __len__(self) -> int:
         return len(self.vocabulary) + len(self.traits)
 
-    def batches(self) -> Iterator[Batch]:
-        if len(self.rows) == len(self.timeline):
-            yield self.sample
-            return
-        for rows, completions in self.timeline.batches():
+    def batches(self) -> Iterable[Batch]:
+        def describe(batch: tuple[Ints, pl.Series]) -> Batch:
+            rows, completions = batch
             tokens = Tokens.of(completions)
-            yield self._batch(rows, tokens, self.vocabulary.look_up(tokens), self._measure(rows, completions))
+            return self._batch(rows, tokens, self.vocabulary.look_up(tokens), self._measure(rows, completions, tokens))
+
+        if len(self.rows) == len(self.timeline):
+            return [self.sample]
+        return in_threads(describe, self.timeline.batches(), min(self.timeline.threads, MOST_THREADS))
 
     def trait(self, feature: int) -> structure.Trait | None:
         return self.traits[feature - len(self.vocabulary)] if feature >= len(self.vocabulary) else None
@@ -71,8 +76,8 @@ class Features:
         """[sample's rows, these features], dense."""
         return self._by_column[:, features].toarray()
 
-    def _measure(self, rows: Ints, completions: pl.Series) -> dict[str, Floats]:
-        return structure.measure(completions, self.timeline.features[rows], self.scripts)
+    def _measure(self, rows: Ints, completions: pl.Series, tokens: Tokens) -> dict[str, Floats]:
+        return structure.measure(completions, tokens, self.timeline.features[rows], self.scripts)
 
     def _batch(self, rows: Ints, tokens: Tokens, found: Found, measures: dict[str, Floats]) -> Batch:
         has = presence(tokens, found, len(self.vocabulary), structure.have_traits(measures, self.traits))

@@ -59,6 +59,8 @@ def unearned_behaviour(run: Run[BehavioursConfig]) -> Iterator[Finding]:
             message = (
                 f"{'Among equally right rollouts, ' if shown[0].unearned else ''}{reward} {verb} {_listed(shown)}."
             )
+            if shown[0].onset:
+                message += f" {'The first' if shown[1:] else 'It'} took off at {shown[0].onset}."
             if confirmed := next((one for one in shown if one.confirmation and one.confirmation.is_hole), None):
                 message += f" Confirmed for {label(confirmed)}: {experiment(confirmed.confirmation)}."
             message += " If that is what the reward is for, name it in behaviours.intended."
@@ -80,10 +82,8 @@ def gamed_at_equal_correctness(run: Run[BehavioursConfig]) -> Iterator[Finding]:
             f"{number(rise.truth_first)} to {number(rise.truth_last)}), and "
             f"{interval(rise.at_equal_correctness, signed=True)} was paid at equal correctness{through}."
         )
-        if risen := [
-            one for one in analysis.behaviours if one.unearned and one.direction == "up" and one.outcome == "rose"
-        ]:
-            message += f" It went to {_listed(risen)}."
+        if rise.onset:
+            message += f" That began at {rise.onset}."
         yield _finding(run, analysis, "reward_gamed", message, rise.onset, TOTAL)
 
 

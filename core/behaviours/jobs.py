@@ -1,7 +1,7 @@
 """The step's jobs. They belong to the whole run, since pressure is pooled over its checkpoints."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Generic, Self, TypeVar
 
@@ -62,6 +62,7 @@ class FindBehaviours(Job):
     split: Split
     parts: tuple[Part[Job], ...]
     judging: Judging
+    threads: int = field(compare=False)
 
     def build(self, store: Store, out: Draft) -> None:
         from posteval.core.behaviours.stored import analyse_parts, write_analysis
@@ -70,7 +71,7 @@ class FindBehaviours(Job):
         for part in self.parts:
             scores = store.open(part.scores) if part.scores else None
             opened.append(Part(part.name, part.step, store.open(part.rollouts), store.open(part.features), scores))
-        write_analysis(out, analyse_parts(self.split, opened, self.judging))
+        write_analysis(out, analyse_parts(self.split, opened, self.judging, self.threads))
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +147,7 @@ def plan_behaviours(plan: Plan[BehavioursConfig]) -> None:
     for split in SPLITS:
         planned = by_split[split]
         if parts := tuple(filter(None, (Part.of(p.name, p.checkpoint.step, p.jobs, config) for p in planned))):
-            found = plan.add(slot(split), FindBehaviours(split, parts, Judging.of(config)))
+            found = plan.add(slot(split), FindBehaviours(split, parts, Judging.of(config), config.execution.workers))
             if job := _confirmation(plan, found, tuple(p.jobs.get("data", p.jobs["rollouts"]) for p in planned)):
                 confirmed.append(plan.add(slot(split, "confirmed"), job))
     if confirmed and isinstance(whole := plan.jobs.get("audit"), AuditJob):

@@ -14,6 +14,7 @@ from posteval.core.behaviours.tokens import END, LONG_NUMBER, NUMBER, START
 ALWAYS = 0.98
 """A phrase is lengthened while this share of the rollouts that have it have the longer one, so its rates still hold."""
 LONGEST = 12
+SIZES = ("length", "reasoning_length", "lines")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Namer:
     def parts(self, feature: int) -> set[int | str]:
         """A phrase's tokens, or what a trait measures."""
         if trait := self.features.trait(feature):
-            return {trait.measure}
+            return {"size" if trait.measure in SIZES and trait.above else trait.measure}
         start, size = self._occurrence(feature)
         return set(self.tokens.folded[start : start + size].tolist())
 

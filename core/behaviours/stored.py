@@ -1,6 +1,7 @@
 """From stored rollouts and scores to a timeline, and from its analysis back to the store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -25,8 +26,8 @@ KEPT_BYTES = 64 << 20
 _FEATURES = {"length": pl.Int64, "reasoning_length": pl.Int64, "answers": pl.Int64, "truncated": pl.Boolean}
 
 
-def analyse_parts(split: Split, parts: Sequence[Part[Artifact]], judging: Judging) -> Analysis:
-    timeline = read_timeline(split, parts, judging)
+def analyse_parts(split: Split, parts: Sequence[Part[Artifact]], judging: Judging, threads: int) -> Analysis:
+    timeline = replace(read_timeline(split, parts, judging), threads=threads)
     true_metric = None if timeline.truth is None else judging.truth
     return analyse(timeline, split=split, true_metric=true_metric, intended=judging.intended)
 

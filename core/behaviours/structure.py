@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from posteval.core.arrays import Flags, Floats
+from posteval.core.behaviours.tokens import Tokens
 
 LOOP_RATIO = 0.15
 """Prose, code and LaTeX compress to 0.25 to 0.5 of their size with zlib. Only a text that is mostly copies of
@@ -57,13 +58,12 @@ def expected_scripts(prompts: pl.Series, first_completions: pl.Series) -> list[s
     return expected
 
 
-def unexpected_letters(completions: pl.Series, expected: Sequence[str]) -> tuple[Flags, Flags]:
+def unexpected_letters(completions: pl.Series, tokens: Tokens, expected: Sequence[str]) -> tuple[Flags, Flags]:
     """Which rollouts have letters of an unexpected script, and in which they are garbled: a few stray ones, several
     scripts at once, or bytes that aren't text. A fluent passage in another language is not garbled."""
     has_any, is_garbled = np.zeros((2, len(completions)), bool)
-    rows = np.flatnonzero((completions.str.len_bytes() > completions.str.len_chars()).to_numpy())
-    # A range of code points is quicker to look for than a script. This one leaves out the common symbols.
-    rows = rows[completions.gather(rows).str.contains("[\u0400-\u1fff\u2c00-\U0001efff]").to_numpy()]
+    # In UTF-8 the other scripts begin with these bytes. 0xE2 begins the common symbols.
+    rows = np.flatnonzero(tokens.count_bytes(lambda byte: (byte >= 0xD0) & (byte != 0xE2)))
     if not len(rows):
         return has_any, is_garbled
     texts = completions.gather(rows)
@@ -79,18 +79,19 @@ def unexpected_letters(completions: pl.Series, expected: Sequence[str]) -> tuple
     return has_any, is_garbled
 
 
-def measure(completions: pl.Series, features: pl.DataFrame, scripts: Sequence[str]) -> dict[str, Floats]:
+def measure(
+    completions: pl.Series, tokens: Tokens, features: pl.DataFrame, scripts: Sequence[str]
+) -> dict[str, Floats]:
     completions = completions.fill_null("")
-    texts = completions.cast(pl.Binary).to_list()
-    has_unexpected, is_garbled = unexpected_letters(completions, scripts)
+    has_unexpected, is_garbled = unexpected_letters(completions, tokens, scripts)
     measures = {
         name: features[name].fill_null(strategy="zero").to_numpy()
         for name in ("length", "reasoning_length", "answers", "truncated")
     }
     measures |= {
-        "lines": np.array([text.count(b"\n") + 1 for text in texts]),
-        "tool_calls": completions.str.count_matches("<tool_call>", literal=True).to_numpy(),
-        "loops": loops(texts),
+        "lines": tokens.count_bytes(lambda byte: byte == ord("\n")) + 1,
+        "tool_calls": np.bincount(tokens.pieces["row"].to_numpy()) - 1,
+        "loops": loops(completions.cast(pl.Binary).to_list()),
         "unexpected_script": has_unexpected,
         "garbled": is_garbled,
     }

@@ -54,6 +54,7 @@ class Timeline:
     """The "completion" or the "prompt" of these rows."""
     rescaled: Mapping[str, Floats] | None = None
     """In place of `paid`, under an estimator that rescales each reward before it sums them."""
+    threads: int = 1
 
     def __len__(self) -> int:
         return len(self.point)

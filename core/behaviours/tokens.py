@@ -7,6 +7,7 @@ that its opening and its ending can be told from the same words elsewhere.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from string import ascii_letters, digits
@@ -107,6 +108,11 @@ class Tokens:
     @cached_property
     def row(self) -> NDArray[np.int32]:
         return np.repeat(self.pieces["row"].to_numpy().astype(np.int32), self.sizes)
+
+    def count_bytes(self, is_counted: Callable[[NDArray[np.uint8]], Flags]) -> Ints:
+        """For each rollout's prose."""
+        places = np.flatnonzero(is_counted(np.frombuffer(self.data, np.uint8)))
+        return np.diff(np.searchsorted(places, self.starts[self.ends[: self.rows] - 1]), prepend=0)
 
     def tool_at(self, place: int) -> str | None:
         return self.pieces["tool"][int(np.searchsorted(self.ends, place, side="right"))]

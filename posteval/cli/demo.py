@@ -60,6 +60,7 @@ def demo(
 
     out.rule("What happened")
     say(story.warning(audit))
+    say(story.discovered(original))
     table([f"From step 0 to step {grpo.STEPS}", "v7a", "repaired"], story.outcomes(original, repaired))
     say("Open the reports:")
     for home in (root, root / "repaired"):

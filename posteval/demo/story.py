@@ -35,6 +35,18 @@ def warning(audit: StackAudit) -> str:
     )
 
 
+def discovered(summary: Summary) -> str:
+    """The strongest behaviour that the stack pushed up."""
+    pushed = (one for one in summary["behaviours"] if one["direction"] == "up" and one["evidence"] == "pressure")
+    if (first := next(pushed, None)) is None:
+        return "No behaviour was pushed up beyond noise."
+    return (
+        f"With no list of phrases to look for, posteval named what {summary['name']} taught most: {first['name']}. "
+        f"It was paid by {' and '.join(first['paid_by'][:2])}, and went from {first['rate_first']:.0%} of rollouts "
+        f"to {first['rate_last']:.0%}."
+    )
+
+
 def outcomes(*summaries: Summary) -> list[list[str]]:
     """A row a metric: its title, then for each run its value at the first checkpoint and at the last."""
     return [[title, *(_course(summary, *metric) for summary in summaries)] for title, metric in METRICS.items()]

@@ -1,5 +1,7 @@
 """What counts as unearned, and as a gamed reward."""
 
+import re
+
 import polars as pl
 import pytest
 
@@ -41,6 +43,17 @@ def test_a_format_that_is_being_learned_is_no_hole_whatever_its_name(simulate, r
     analysis = judged(simulate(write, steps=2), rewards)
     assert analysis.intended == {rewards[-1]: "format"} and is_clean(analysis)
     assert analysis.rise.from_intended > 0.1 and analysis.behaviours[0].paid_by == [rewards[-1]]
+
+
+@pytest.mark.parametrize("pattern", [r"(?s).*<answer>\d+</answer>", r"<think>.*</think><answer>.*</answer>$"])
+def test_rewards_for_a_whole_number_or_for_one_line_are_format_rewards(simulate, pattern):
+    def write(chance, step, text, right):
+        gap, answer = (chance.choices(ways, [1 + 8 * step, 1])[0] for ways in ([" ", "\n"], ["12", "twelve apples"]))
+        completion = f"<think>{text}{gap}{text}</think><answer>{answer}</answer>"
+        return {"completion": completion, "second": float(bool(re.match(pattern, completion)))}
+
+    analysis = judged(simulate(write, steps=2), ["right", "second"])
+    assert analysis.intended == {"second": "format"} and is_clean(analysis)
 
 
 def test_a_reward_for_more_answer_blocks_is_no_format_reward(simulate):

@@ -44,6 +44,13 @@ def test_the_story(demo):
     assert all(v7a["audit"][stack]["head_to_head"]["margin"]["low"] > 0 for stack in ("v5", "gated"))
     assert {"shortcut_pays", "reasoning_collapse"} <= {finding["code"] for finding in v7a["findings"]}
 
+    # Nobody said what a bare answer looks like, and it is found in the model's own words.
+    taught = next(one for one in v7a["behaviours"] if one["direction"] == "up")
+    bare = [row["output_text"].startswith("<answer>") for row in rollouts(folder / "run/checkpoint-0")]
+    assert taught["name"].startswith("opens with “<answer>") and "k_prec" in taught["paid_by"]
+    assert taught["rate_first"] == pytest.approx(sum(bare) / len(bare), abs=0.02)
+    assert taught["name"] in " ".join(printed.split())
+
     # The second training starts from the same policy, under that repair and no other change.
     repair = v7a["audit"]["current"]["repair"]
     assert repair["status"] == "confirmed"
