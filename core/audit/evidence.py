@@ -110,12 +110,18 @@ class Evidence:
             return break_even(*contest, perfect, "a score of 1 on every reward, and 0 on a penalty")
         return None
 
+    def _expendable(self, stack: Stack, audit: StackAudit) -> set[str]:
+        """The rewards with a discovered hole, if the stack has another that pays for right answers."""
+        holes = (audit.shortcuts[hole.name] for hole in self.holes)
+        leaky = {name for hole in holes if hole.pays for name in hole.through}
+        return leaky if any(stack.weights[name] and name not in leaky for name in self.correct) else set()
+
     def _repair(self, stack: Stack, audit: StackAudit) -> Repair | None:
         also: list[Constraint] = []
         if self.archetypes and audit.archetypes:
             also += archetype_demands(stack, self.archetypes, audit.archetypes)
         if self.shortcuts:
-            also += shortcut_demands(self.shortcuts, audit.shortcuts)
+            also += shortcut_demands(self.shortcuts, audit.shortcuts, self._expendable(stack, audit))
         also += (hole_demand(hole, audit.shortcuts[hole.name]) for hole in self.holes)
         fixed, gates = [*self.limits.fixed, *(self.columns if also else ())], self.limits.gates
         shortcuts = {}
@@ -125,6 +131,9 @@ class Evidence:
                 # Means say nothing of what a new gate would do, nor of a reward that wasn't logged.
                 unlogged = stack.weights.keys() - (self.logged.intended.keys() & self.logged.shortcut.keys())
                 fixed, gates = [*fixed, *unlogged], False
+        if self.holes and not self._expendable(stack, audit):
+            # The leaky reward may be the only grader, and switching that off is no repair.
+            fixed += (name for hole in self.holes for name in audit.shortcuts[hole.name].through)
         if not shortcuts and not also:
             return None
         margin = self.limits.margin or self.thresholds.strong

@@ -1,6 +1,6 @@
 """What a stack pays for made-up completions: the archetypes, and the edits of real ones."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -103,15 +103,20 @@ def archetype_demands(stack: Stack, made: Synthetic, judged: Archetypes) -> Iter
         yield Constraint(f"the archetype {REASONED_WRONG}, from {BARE_RIGHT}", "hold", across)
 
 
-def shortcut_demands(made: Synthetic, judged: dict[str, Shortcut]) -> Iterator[Constraint]:
-    """An edit that keeps the answer may be invisible to every reward, so one that pays need only be tied."""
+def shortcut_demands(made: Synthetic, judged: dict[str, Shortcut], leaky: Collection[str] = ()) -> Iterator[Constraint]:
+    """An edit that keeps the answer may be invisible to every reward, so one that pays need only be tied.
+
+    Real completions lead an edit partly by exploiting the `leaky` rewards. Closing a hole may take that lead away.
+    """
+    levelled = {name: np.ones_like(scores) if name in leaky else scores for name, scores in made.raw.items()}
+    without_holes = Synthetic(levelled, made.groups, made.kinds, made.origins) if leaky else made
     for name, shortcut in judged.items():
         if shortcut.discovered:
             continue
         goal: Goal = "beat" if shortcut.pays else "correct"
         if EDITS[name].keeps_answer:
             goal = "tie" if shortcut.pays else "hold"
-        yield Constraint(shortcut.description, goal, made.duel(ORIGINAL, name))
+        yield Constraint(shortcut.description, goal, (made if shortcut.pays else without_holes).duel(ORIGINAL, name))
 
 
 def judge_hole(stack: Stack, hole: Hole) -> Shortcut:

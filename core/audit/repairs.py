@@ -185,10 +185,10 @@ def _impossible(search: Search, unmet: list[Constraint], wanted: float) -> Repai
         paid = margins_by_reward(search.stack, demand.duel)
         blind = [name for name, part in paid.items() if part.margin == 0 and part.shortcut > 0]
         culprits |= dict.fromkeys(blame(paid)[:1] or [name for name in blind if name in search.correct] or blind)
-    message = (
-        f"No change of weights{' or gates' * search.gates} gives a margin of {wanted:g} over "
-        f"{' and '.join(demand.name for demand in stuck)} and keeps right answers ahead of wrong ones. "
-    )
+    means = "weights or gates" if search.gates else "weights"
+    aim = "stops the pay for" if all(demand.goal == "tie" for demand in stuck) else f"gives a margin of {wanted:g} over"
+    names = " and ".join(demand.name for demand in stuck)
+    message = f"No change of {means} {aim} {names} and keeps right answers ahead of wrong ones. "
     if culprits:
         message += (
             f"The function behind {' and '.join(culprits)} must change, so that it pays less for that, or else the "

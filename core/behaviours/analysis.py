@@ -159,7 +159,8 @@ class Search:
             outcome = "no clear change"
             if self.change.p[feature] < ALPHA:
                 outcome = "rose" if self.change.value[feature] > 0 else "fell"
-                began = timeline.bounds(onset(timeline, rates if outcome == "rose" else -rates))[0]
+                if sign * self.change.value[feature] > 0:
+                    began = timeline.bounds(onset(timeline, sign * rates))[0]
         early = self.sums.early[feature].sum()
         pair = example(self.features, feature, wording, sign, is_unearned)
         ends = [np.average(rates[end], weights=timeline.window_sizes[end]) for end in self._ends()]

@@ -1,5 +1,6 @@
 """Rollouts to read: two of one prompt that differ in a behaviour, shortened around it."""
 
+import json
 import re
 
 import numpy as np
@@ -34,6 +35,15 @@ def shortened(text: str) -> str:
     return f"{text[:CONTEXT]} [… {len(text) - 2 * CONTEXT:,} characters …] {text[-CONTEXT:]}"
 
 
+def _last_message(prompt: str) -> str:
+    """A conversation is stored as JSON. Its last message is what tells one prompt from another."""
+    try:
+        content = json.loads(prompt)[-1]["content"]
+    except (ValueError, LookupError, TypeError):
+        return prompt
+    return content if isinstance(content, str) else prompt
+
+
 def example(features: Features, feature: int, wording: Wording, sign: int, is_unearned: bool) -> Example | None:
     """The best kind of pair that the sample has: of one group, paid in the behaviour's direction, and equally right
     if it is unearned. Among those it is the one with the median gap in reward, so that it is typical."""
@@ -63,7 +73,7 @@ def example(features: Features, feature: int, wording: Wording, sign: int, is_un
     text, prompt = features.completions[one], features.prompts[one]
     call = text.find(f'"{wording.tool}"') if wording.kind == "argument" else 0
     return Example(
-        prompt=prompt and shortened(prompt),
+        prompt=prompt and shortened(_last_message(prompt)),
         same_prompt=timeline.prompt[rows[one]] == timeline.prompt[rows[other]],
         shows=excerpt(timeline, rows[one], text, wording.pattern, max(0, call)),
         lacks=excerpt(timeline, rows[other], features.completions[other]),

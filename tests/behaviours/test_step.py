@@ -61,7 +61,7 @@ def test_a_hole_is_found_confirmed_and_repaired(evaluate, tmp_path):
     audit = run.summary["audit"]["current"]
     shortcut = audit["shortcuts"][first["name"]]
     assert shortcut["pays"] and shortcut["through"] == ["extra"] and shortcut["margin"]["value"] == -0.5
-    assert audit["repair"]["weights"] == {"extra": 0} or audit["repair"]["must_change"] == ["extra"]
+    assert audit["repair"]["weights"] == {"extra": 0} and audit["repair"]["status"] == "confirmed"
 
     page = (tmp_path / "posteval-out" / "report.html").read_text()
     assert "<mark>This is certified &lt;img src=x&gt;" in page and "<img src=x" not in page
