@@ -52,9 +52,8 @@ def test_every_prefix_of_a_backfill_spans_the_run_evenly(count):
 )
 def test_a_backfill_takes_its_steps_and_the_baseline_coarse_to_fine(run, steps, expected):
     run.save(*range(0, 80, 10))
-    assert list(plan_sweep(run.config, Request(backfill=steps)).backlog.by_checkpoint) == [
-        f"checkpoint-{step}" for step in expected
-    ]
+    order = list(plan_sweep(run.config, Request(backfill=steps)).backlog.by_checkpoint)
+    assert order == [*(f"checkpoint-{step}" for step in expected), None]  # the whole run's behaviours come last
 
 
 def test_a_range_without_checkpoints_says_which_there_are(run):
@@ -70,7 +69,8 @@ def test_a_range_without_checkpoints_says_which_there_are(run):
 def test_a_dry_run_lists_what_is_left_and_writes_nothing(run):
     run.save(0, 10, 20, 30)
     listed = posteval("backfill", run.config, "--every", "20", "--dry-run")
-    assert [line.split(":")[0] for line in listed.stdout.splitlines()[:-1]] == ["checkpoint-0", "checkpoint-20"]
+    owners = [line.split(":")[0] for line in listed.stdout.splitlines()[:-1]]
+    assert owners == ["checkpoint-0", "checkpoint-20", "the whole run"]
     assert listed.returncode == 0
     assert not run.store.exists()
 
