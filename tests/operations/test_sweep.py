@@ -77,7 +77,7 @@ def test_a_dry_run_lists_what_is_left_and_writes_nothing(run):
     run.sweep(backfill=Steps(every=20))
     before = run.files()
     work = json.loads(posteval("backfill", run.config, "--dry-run", "--json").stdout)["work"]
-    assert [turn["checkpoint"] for turn in work] == ["checkpoint-30", "checkpoint-10"]
+    assert [turn["checkpoint"] for turn in work] == ["checkpoint-30", "checkpoint-10", None]
     assert run.files() == before
 
 
