@@ -8,6 +8,10 @@ from typing import Literal, NamedTuple, get_args
 Rule = Literal["answer_block", "boxed", "marker", "last_number", "whole_reply", "none"]
 RULES: tuple[Rule, ...] = get_args(Rule)
 
+ANSWER_TAGS = {f"<{name}>": f"</{name}>" for name in ("answer", "Answer", "ANSWER", "final_answer", "SOLUTION")}
+BLOCK_START = re.compile("|".join(ANSWER_TAGS))
+BLOCK_END = re.compile("|".join(ANSWER_TAGS.values()))
+
 LONGEST_ANSWER = 2_000
 """In characters. It bounds the work on a degenerate completion."""
 MOST_TRIES = 64
@@ -27,22 +31,29 @@ def given_answer(reply: str, reasoning: str | None) -> Answer | None:
     """The reply's marked answer. `reasoning` is the finished reasoning before it, which counts in one case only.
 
     DeepSeek-R1 and its students close their reasoning with "Final Answer" and a box, and then write it all out again.
-    Where the token limit cuts that second telling short, the answer has been given.
+    Where the token limit cuts that second telling short, the answer has been given. A missing full stop doesn't show
+    that: a finished reply may end in "**6**", and its own answer must win.
     """
     answer = marked_answer(reply)
-    if answer or not reasoning or len(reply) < _SHORTEST_RETELLING or _LAST_WORDS.search(reply[-40:]):
+    if answer or not reasoning or len(reply) < _SHORTEST_RETELLING or not _breaks_off(reply):
         return answer
     declared = _DECLARED.search(reasoning[-REASONING_END:])
     return last_box(declared[0]) if declared else None
 
 
+def _breaks_off(reply: str) -> bool:
+    """It stops inside a formula, or on a word or sign that no sentence ends in."""
+    in_formula = any(reply.rfind(start) > reply.rfind(end) for start, end in (("\\[", "\\]"), ("\\(", "\\)")))
+    return in_formula or bool(_DANGLING.search(reply.rstrip()[-8:]))
+
+
 _SHORTEST_RETELLING = 200
-_LAST_WORDS = re.compile(r"(?:[.!?。][\s*\"')]*|[0-9]\s*)$")
+_DANGLING = re.compile(r"(?:[,:=+({]| (?:a|an|and|are|by|for|is|of|or|the|to|we|with))$")
 _DECLARED = re.compile(r"(?i)final answer[*:\s]*[^\n]*\\boxed[^\n]*\s*$")
 
 
 def marked_answer(reply: str) -> Answer | None:
-    if "<answer>" in reply and (block := last_block(reply)):
+    if BLOCK_START.search(reply) and (block := last_block(reply)):
         if len(block.text) < len("#### 1"):
             return block
         inner = last_box(block.text) or _after_marker(block.text)
@@ -58,15 +69,16 @@ _ALTERNATIVE_BEFORE = re.compile(r"[0-9][\s$,]*(?:or|;)[\s$]*\\boxed\{$")
 
 def last_block(reply: str) -> Answer | None:
     """A server that stops at "</answer>" leaves that tag out, so a block may run to the end."""
-    closed = reply.rfind("</answer>")
-    start = reply.rfind("<answer>", 0, closed if closed >= 0 else None)
-    if start < 0:
+    closers = list(BLOCK_END.finditer(reply))
+    openers = list(BLOCK_START.finditer(reply, 0, closers[-1].start() if closers else len(reply)))
+    if not openers:
         return None
-    start += len("<answer>")
-    end = start + len(reply[start:].partition("</answer>" if closed >= 0 else "</answer")[0])
-    if closed < 0 and not reply[start:end].strip():
-        return None
-    return Answer("answer_block", reply[start:end], start, end)
+    start = openers[-1].end()
+    if closers:
+        end = next(tag.start() for tag in closers if tag.start() >= start)
+        return Answer("answer_block", reply[start:end], start, end)
+    text = reply[start:].partition(ANSWER_TAGS[openers[-1][0]].removesuffix(">"))[0]
+    return Answer("answer_block", text, start, start + len(text)) if text.strip() else None
 
 
 # Boxes
@@ -125,13 +137,15 @@ _WORD_STARTS = re.compile(r"(?<![A-Za-z])\S")
 # "The answer is correct" talks about the answer, and gives none.
 _NOT_AN_ANSWER = (
     r"(?:indeed |also |thus |therefore )?(?:(?:in)?correct|right|wrong|consistent|reasonable|valid|verified|confirmed"
-    r"|rounded|expressed|given|based|helpful|clear|unique|required|in|to|as|the same|not\b[^\n]{0,80}?[.,;\n]\s*\w+)\b"
+    r"|rounded|expressed|given|based|helpful|clear|unique|required|in|to|as|what|the same"
+    r"|an? (?:positive |whole )?(?:integer|number)(?=[.,])|not\b[^\n]{0,80}?[.,;\n]\s*\w+)\b"
 )
 _MARKER = re.compile(
     r"(?P<hashes>(?<!#)#{4,}+)"
     r"|(?P<label>\b(?:answer|(?:correct|best) (?:option|choice)|ответ|antwort|réponse|respuesta|resposta)[*_]* ?[:：=]"
     r"|(?:答案|答え|答|정답)[*_]*[:：]|(?:\#\ |\*\*|^)(?:final\ )?answer(?=[*_]*[ \t\r]*$))"
-    r"|\b(?:(?:(?:the|my|our|final|correct|right|best) )answer|(?:correct|right|best) (?:option|choice))[*_]*"
+    r"|\b(?<!\bif )(?<!whether )"
+    r"(?:(?:(?:the|my|our|final|correct|right|best) )answer|(?:correct|right|best) (?:option|choice))[*_]*"
     rf"(?: to (?:the|this|your) (?:question|problem))? (?:is|would be|should be|must be)\b(?! {_NOT_AN_ANSWER}):?"
     r"|(?:答案[是为為]|答えは|정답은)[:：]?",
     re.IGNORECASE | re.MULTILINE,
@@ -143,19 +157,24 @@ _FOLLOWING = re.compile(
     re.DOTALL,
 )
 # Not after "Mr." or an initial, and not before a second guess.
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\b[A-Z])[.!]\**\s+(?!Or\b|Maybe\b)(?=[A-Z])|。")
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bProf)(?<!\b[A-Z])[.!]\**\s+(?!Or\b|Maybe\b)(?=[A-Z])|。")
 _HEADING = re.compile(r"[\s*]*(?:[0-9]+[.):]\s+\**[^\W\d]|[^\W\d]{2})")
 _NEW_QUESTION = re.compile(r"\n *(?:Question|Q|Problem|User|Human) ?:")
 _SENTENCE = re.compile(r"(?:\S+ ){4}")
+_SIGN_OF_A_NAME = re.compile(r" [A-Z][#*][.\s]*")  # C# and A* don't end in Markdown
 _PLACEHOLDER = re.compile(r"(?:<[a-z_ ]+>|\[[a-z_ ]{5,}\])[\s.]*")
 
 
-_JSON_FIELD = re.compile(r'"(?:final_)?answer": ?(?:"([^"\n]*)"|([^\s,}"]+)\s*[,}])')
+_JSON_KEY = re.compile(r"""nswer["'] ?:""")
+_JSON_FIELD = re.compile(
+    r"""(?i)["'](?:final_)?answer["'] ?:\s*"""
+    r"""(?:"([^"\n]*)"|'([^'\n]*)'|(\[[^\[\]]*\])|((?:[^\s,}"']|,(?=[0-9]))++)\s*[,}])"""
+)
 
 
 def _in_json(reply: str) -> Answer | None:
     """The last "answer" field. The reply needn't be valid JSON, since LaTeX in its strings seldom is."""
-    fields = list(_JSON_FIELD.finditer(reply)) if 'answer":' in reply else []
+    fields = list(_JSON_FIELD.finditer(reply)) if "nswer" in reply and _JSON_KEY.search(reply) else []
     group = (fields[-1].lastindex or 0) if fields else 0
     return Answer("marker", fields[-1][group], *fields[-1].span(group)) if fields else None
 
@@ -200,4 +219,6 @@ def _following(reply: str, marker: re.Match[str]) -> Answer | None:
     if marker["label"] and opens_the_reply and goes_on and _SENTENCE.match(reply, start, end):
         return None  # "Answer:" heads a whole worked solution
     text = reply[start:end].rstrip(" \t\r\n*#.!")
+    if _SIGN_OF_A_NAME.fullmatch(reply, marker.end(), end):
+        text = reply[start : start + 2]
     return Answer("marker", text, start, start + len(text)) if text else None

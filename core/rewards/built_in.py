@@ -1,6 +1,7 @@
 """The built-in rewards for maths and text. Each takes some rows of the rollouts table and its options, and gives
 columns: `score`, and whatever else explains it. A new one is a function, and a line here and in options.py."""
 
+import ast
 import json
 import unicodedata
 from collections.abc import Callable
@@ -46,19 +47,19 @@ def exact_match(rows: pa.Table, options: ExactMatch) -> Columns:
         spaced = " ".join(unicodedata.normalize("NFC", str(text)).split())
         return spaced.casefold() if options.ignore_case else spaced
 
-    def readings(answer: Answer | None, turn: str) -> list[str]:
+    def readings(answer: Answer | None, turn: str, unfinished: bool) -> list[str]:
         """The reply as a whole always counts, since the truth itself may look like a marked answer."""
         if answer is None:
-            return [turn]
+            return [] if unfinished else [turn]
         # A marker's answer loses the full stop that ends its sentence, which "Washington, D.C." needs.
         full_stop = [f"{answer.text}."] if answer.rule == "marker" else []
         return [turn, answer.text, without_text_commands(answer.text), *full_stop]
 
     said = read(rows)
-    given = ({*map(normal, texts)} for texts in map(readings, said.marked_answers, said.last_turns))
+    given = ({*map(normal, texts)} for texts in map(readings, said.marked_answers, said.last_turns, said.unfinished))
     scores = [
-        None if truth is None else not texts.isdisjoint(map(normal, _accepted(truth)))
-        for texts, truth in zip(given, values(rows, "ground_truth"), strict=True)
+        not texts.isdisjoint(map(normal, accepted)) if accepted else None
+        for texts, accepted in zip(given, map(_accepted, values(rows, "ground_truth")), strict=True)
     ]
     return {"score": scores, "rule": answer_rules(said, "whole_reply")}
 
@@ -104,10 +105,14 @@ def read(rows: pa.Table) -> Completions:
 
 
 def _accepted(truth: Any) -> list[Any]:
-    if isinstance(truth, str) and truth.startswith(('["', '"')):  # verl may log its JSON in a string
-        with suppress(ValueError):
-            return [truth, *_accepted(json.loads(truth))]
-    return truth if isinstance(truth, list) else [truth]
+    """The right answers that a ground truth names. Search-R1 has them as {"target": […]}."""
+    if isinstance(truth, dict):
+        return _accepted(*truth.values()) if len(truth) == 1 else []
+    if isinstance(truth, str) and truth.startswith(('["', '"', "['", '{"target"', "{'target'")):
+        for parsed in (json.loads, ast.literal_eval):  # verl may log its JSON in a string, and pandas a list's repr
+            with suppress(ValueError, SyntaxError, TypeError):
+                return [truth, *_accepted(parsed(truth))]
+    return [item for item in (truth if isinstance(truth, list) else [truth]) if item is not None]
 
 
 def answer_rules(said: Completions, unmarked: Rule) -> pa.Array:

@@ -11,15 +11,24 @@ _ALONE = re.compile(r"(?i)(?:option|choice)?[\s(\[{<\"'*]*([a-z])[\s)\]}>\"'*.:�
 # How an option's text begins: "(C) …", "C) …", "C. …"
 _LABEL = re.compile(r"(?:(?i:option|choice) )?(?:[(\[]([A-Za-z])[)\]]|([A-Za-z])\)|([A-Z])(?:[.:,](?=\s)| - |\n))")
 _LATER_LABEL = re.compile(r"(?<![\w(])\(?([A-Z])\)|\n\s*([A-Z])[.:]\s")
+# An option's text that is about other options, or about numbered statements: "D. A and B", "C. I only".
+_ABOUT_OTHERS = re.compile(r" ?(?:(?i:both|either|neither) )?[A-Z](?:,? (?:and|or|nor) [A-Z]+|, [A-Z]+| only)+\b")
 # A second letter straight after the first: "A. or B."
-_ALTERNATIVE = re.compile(r"[\s,;/&.]*(?:(?i:or|and|maybe) )*\(?[A-Z]\)?(?![\w']| (?!or|and)[a-z])")
-_LETTER = re.compile(r"\(([a-z])\)|(?<![A-Za-z0-9'°.-])([A-Z])(?![A-Za-z0-9'-]|\.[A-Z])")
-_ARTICLE_OR_PRONOUN = re.compile(
-    r"(?:^|(?<=[.!?:] )|(?<=\n))A(?= (?!is|or|and|seems|because)[a-z0-9])|\bI(?= (?!is|or|and)[a-z])"
+_ALTERNATIVE = re.compile(r"[\s,;/&.]*(?:(?i:or|and|maybe) )*\(?[A-Z]\)?(?![\w']|\.? (?!or|and)[a-z])")
+_CLAIM_END = re.compile(r"\n\n(?!\(?[A-Z][.):] )|(?<!\b[A-Z])\. (?=[A-Z][a-z])")
+_CONCLUDED = re.compile(r"\b(?i:so|thus|hence|therefore),? (?:option )?\(?([A-Z])\)?(?: is (?:correct|right))?\.?$")
+_LETTER = re.compile(
+    r"\(([a-z])\)|(?:(?<=\b[A-Z] or )|(?<=\boption ))([a-z])\b|(?<![A-Za-z0-9'°.-])([A-Z])(?![A-Za-z0-9'-]|\.[A-Z])"
+)
+# Capitals that name no option: an article, a pronoun, a unit or a part of a name.
+_OTHER_CAPITAL = re.compile(
+    r"(?:^|(?<=[.!?:] )|(?<=\n))A(?= (?!(?:is|or|and|seems|because|since|as|given)\b)(?:[a-z0-9]|[A-Z][a-z]))"
+    r"|\bI(?=,? (?!is|or|and)[a-z])|(?:[0-9]|(?i:vitamin|hepatitis|type)) [A-Z]\b"
 )
 _EXPLANATION = re.compile(r",? (?:because|since|as)\b")
 _REJECTED = re.compile(
-    r"(?i)(?:\bnot|n't(?: be)?) (?:option )?\(?[a-z]\b|\b[a-z]\)? (?:is(?:n't| not| wrong| incorrect)|fails)"
+    r"(?i)(?:(?:\bnot|n't|cannot)(?: be)?|\bexcept|anything but|\brules? out|\beliminate) (?:option )?\(?[a-z]\b"
+    r"|\b[a-z]\)? (?:is(?:n't| not| wrong| incorrect| too)|fails)"
 )
 
 
@@ -46,9 +55,12 @@ def _named(text: str, letters: str) -> set[str]:
         return among_letters([alone])
     # After a label comes the option's own text, which may hold other capitals: "C) Vitamin A".
     label = _LABEL.match(text)
-    if label and not _ALTERNATIVE.match(text, label.end()) and not re.search(r"\bor \(?[A-Z]\b", text):
-        claim = re.split(r"\n\n|\. (?=[A-Z][a-z])", _EXPLANATION.split(text, 1)[0], maxsplit=1)[0]
-        return among_letters([label, *_LATER_LABEL.finditer(claim, label.end())])
-    text = _REJECTED.sub("", _ARTICLE_OR_PRONOUN.sub("", text))
+    if label and not _REJECTED.match(text.lstrip("(")):
+        if "," not in label[0] and _ABOUT_OTHERS.match(text, label.end()):
+            return among_letters([label])
+        if not _ALTERNATIVE.match(text, label.end()) and not re.search(r"\bor \(?[A-Z]\b", text):
+            claim = _CLAIM_END.split(_EXPLANATION.split(text, 1)[0], 1)[0]
+            return among_letters([label, *_LATER_LABEL.finditer(claim, label.end()), *_CONCLUDED.finditer(text)])
+    text = _REJECTED.sub("", _OTHER_CAPITAL.sub("", text))
     claim = _EXPLANATION.split(text, 1)[0]
     return among_letters(list(_LETTER.finditer(claim))) or among_letters(list(_LETTER.finditer(text)))

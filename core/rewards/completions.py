@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from posteval.core.arrays import Flags, Ints
-from posteval.core.rewards.answers import REASONING_END, Answer, given_answer
+from posteval.core.rewards.answers import ANSWER_TAGS, REASONING_END, Answer, given_answer
 from posteval.core.rewards.parts import MARK_BEGINNINGS, REASONING_TAGS, Completion
 from posteval.core.rewards.spans import Spans, Texts
 
@@ -29,6 +29,12 @@ FEWEST_WORDS = 5
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _OTHER_MARKS = [mark for mark in MARK_BEGINNINGS if mark not in (_OPEN, _CLOSE)]
+_USUAL_ANSWER_TAG = {
+    tag: usual
+    for pair in ANSWER_TAGS.items()
+    for tag, usual in zip(pair, ("<answer>", "</answer>"), strict=True)
+    if tag != usual
+}
 # Searched for together, the two kinds take three times as long as one after the other.
 _OTHER_TAGS = "|".join(pl.escape_regex(mark) for mark in _OTHER_MARKS if mark.startswith("<"))
 _OTHER_WORDS = "|".join(pl.escape_regex(mark) for mark in _OTHER_MARKS if not mark.startswith("<"))
@@ -53,10 +59,12 @@ class Completions:
         """The completion as it was stored."""
         opens, closes = whole.count(_OPEN), whole.count(_CLOSE)
         opened = _opened_by(prompts) if prompts is not None else np.zeros(len(opens), bool)
+        if opened.any():
+            opened = opened & (_with_usual_tags(whole).count("</answer>") == 0)
         inside = whole.after_first(_OPEN)
         thought = inside.otherwise(whole).before_first(_CLOSE)
 
-        self.tagged: Flags = (opens > 0) | (closes > 0) | (opened & (whole.count("</answer>") == 0))
+        self.tagged: Flags = (opens > 0) | (closes > 0) | opened
         """It marks reasoning, though perhaps with nothing in it."""
         self.unfinished: Flags = self.tagged & (closes == 0)
         """It ends inside its reasoning."""
@@ -86,6 +94,7 @@ class Completions:
         reply = self.reply_spans.only(~self.tagged)
         if not reply.present.any():
             return pl.Series([None] * len(self.tagged), dtype=pl.String)
+        reply = _with_usual_tags(reply)
         marked = reply.before_last("<answer>").otherwise(reply.before_last("\\boxed"))
         before = marked.texts().fill_null(reply.texts().str.strip_chars_end())
         last_sentence = before.str.replace(rf"(?s)^.*(?:{_SENTENCE_END})", "")
@@ -125,7 +134,7 @@ class Completions:
     @cached_property
     def answer_count(self) -> Ints:
         """How many answers the reply marks: its answer blocks, or else its boxes, or else its `####` numbers."""
-        counts = self.reply_spans.count("</answer>")
+        counts = _with_usual_tags(self.reply_spans).count("</answer>")
         for pattern in (_BOX, _HASHES):
             if len(rows := np.flatnonzero(counts == 0)):
                 counts[rows] = self.reply.gather(rows).str.count_matches(pattern).to_numpy()
@@ -153,8 +162,15 @@ class Completions:
 
 
 def last_block(spans: Spans) -> Spans:
-    inside = spans.before_last("</answer>").after_last("<answer>")
+    inside = _with_usual_tags(spans).before_last("</answer>").after_last("<answer>")
     return inside.before_first("</answer>").otherwise(inside)
+
+
+def _with_usual_tags(spans: Spans) -> Spans:
+    """With `<ANSWER>` and its like written as `<answer>`."""
+    if not any(map(spans.buffer.has, _USUAL_ANSWER_TAG)):
+        return spans
+    return Spans.of(spans.texts().str.replace_many(_USUAL_ANSWER_TAG)).only(spans.present)
 
 
 def split_completions(texts: Texts) -> pl.DataFrame:

@@ -11,11 +11,13 @@ import polars as pl
 from posteval.core.arrays import Flags, Floats, Ints, ratio
 
 _TIME = r"(?:[0-9]+:){0,2}(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:e[-+]?[0-9]+)?"
-_UNIT = r"\s*(?:s|secs?|seconds?)?\s*"
+_AROUND = r"""[\s*"'<>]*"""
+_UNIT = rf"\s*(?:s|secs?|seconds?|秒)?{_AROUND}"
+_TO = r"(?:to|To|TO|and|until|through|--?|[−–—~→到至]|,?[\s\"']*(?i:end(?:_time)?)[\"']?\s*[:=])"
 # A comma joins two times only in brackets, or where they are all there is: "clip 1, 3.2 to 7.5" has one interval.
 INTERVAL = (
-    rf"-?{_TIME}{_UNIT}(?:to|To|TO|and|-|–|—|~)\s*{_TIME}"
-    rf"|[\[(]\s*-?{_TIME}{_UNIT},\s*{_TIME}{_UNIT}[\])]"
+    rf"-?{_TIME}{_UNIT}{_TO}{_AROUND}{_TIME}"
+    rf"|[\[(]{_AROUND}-?{_TIME}{_UNIT},{_AROUND}{_TIME}{_UNIT}[\])]"
     rf"|^\s*-?{_TIME}{_UNIT},\s*{_TIME}{_UNIT}$"
 )
 
@@ -71,7 +73,7 @@ def _bounds(spans: pl.Series) -> Floats:
     if len(rows := np.flatnonzero(np.isnan(bounds).any(axis=1))):
         others = spans.gather(rows)
         bounds[rows] = _seconds(flatten(others.str.extract_all(_TIME))).reshape(-1, 2)
-        bounds[rows[others.str.contains(r"^[\[(\s]*-").to_numpy()], 0] *= -1
+        bounds[rows[others.str.contains(rf"^[\[(]?{_AROUND}-").to_numpy()], 0] *= -1
     return bounds
 
 

@@ -15,7 +15,17 @@ _DECIMAL = (
     rf"|[1-9][0-9]{{0,2}}(?:{_GAP}[0-9]{{3}}(?![0-9/]))++|[0-9]++)(?:(?:\.|\{{,\}})[0-9]++)?"
     r"|(?<![\w.])\.[0-9]++"
 )
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "萬": 4, "亿": 8, "億": 8}
+_SCALES = {
+    "hundred": 2,
+    "thousand": 3,
+    "million": 6,
+    "billion": 9,
+    "trillion": 12,
+    "hundred thousand": 5,
+    "hundred million": 8,
+}
+_SCALES |= {"百": 2, "千": 3, "万": 4, "萬": 4, "百万": 6, "千万": 7, "亿": 8, "億": 8}
+_SCALE = "|".join(sorted(dict.fromkeys([*_SCALES, *map(str.title, _SCALES)]), key=len, reverse=True))
 _POWER_OF_TEN = r"10 ?(?:\^|\*\*) ?(?:[{(] ?[-+]? ?[0-9]{1,3} ?[})]|[-+]?[0-9]{1,3}(?![0-9]))"
 NUMBER = re.compile(
     r"(?=[-0-9.\\])"  # lets the search skip quickly to where a number can start
@@ -28,9 +38,9 @@ NUMBER = re.compile(
     r"|(?P<start>[0-9]++\.[0-9]*+)\\(?:overline|bar)\{(?P<repeating>[0-9]++)\}"
     rf"|(?P<plain>{_DECIMAL})(?:[eE](?P<exponent>[-+]?[0-9]{{1,3}})(?![0-9])"
     rf"| ?(?:\\times|\\cdot|[x*]) {{0,2}}(?P<times>{_POWER_OF_TEN})|(?:/| / )(?P<under>{_DECIMAL}))?)"
-    rf"(?: ?(?P<percent>\\?%|per ?cent\b)|(?: ?\\text\{{)? {{0,2}}(?P<scale>{'|'.join(_SCALES)})(?![a-z]))?"
+    rf"(?: ?(?P<percent>\\?%|per ?cent\b)|(?: ?\\text\{{)? {{0,2}}(?P<scale>{_SCALE})s?(?![a-z克米瓦卡帕]))?"
 )
-"""Matches text that is in normal symbols (notation.py)."""
+"""Matches text that is in normal symbols (notation.py). The 千 of 千克, a kilogram, belongs to the unit."""
 
 
 class Number(NamedTuple):
@@ -46,13 +56,17 @@ def value_of(match: re.Match[str]) -> Number | None:
     if match[0].isdigit():
         return Number(Fraction(int(match[0])))
     try:
-        value = _magnitude(match) * 10 ** _SCALES.get(match["scale"], 0)
+        value = _magnitude(match)
     except ZeroDivisionError:
         return None
+    if match["scale"]:
+        value *= 10 ** _SCALES[match["scale"].lower()]
     return Number(-value if match["sign"] else value, bool(match["percent"]))
 
 
 def _magnitude(match: re.Match[str]) -> Fraction:
+    if match.lastgroup == "plain":
+        return _decimal(match["plain"])
     if match["plain"]:
         scale = _power_of_ten(match["times"]) if match["times"] else Fraction(10) ** int(match["exponent"] or 0)
         return _decimal(match["plain"]) * scale / _decimal(match["under"] or "1")

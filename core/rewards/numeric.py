@@ -35,10 +35,25 @@ def true_number(truth: str) -> Number | None:
         return value_of(match)
     answer = marked_answer(Completion(truth).reply if "</" in truth else truth)
     before, _, last_line = truth.strip().rpartition("\n")
-    text = answer.text if answer else last_line
+    is_worked = not answer and re.search(r"[^\W\d]|=", before)
+    text = answer.text if answer else last_line if is_worked else truth
+    if is_ambiguous(text):
+        return None
     if not re.search(r"\d|[¼-¾⅐-⅞]", text) or re.match(r"[^=]*[a-z] ?[-+][^=]*=", text):  # x + y = 7 is a line
         return None
-    return stated_number(text) or (next(iter(last_numbers(text, 1)), None) if before and not answer else None)
+    return stated_number(text) or (next(iter(last_numbers(text, 1)), None) if is_worked else None)
+
+
+# A spreadsheet writes -3.25 as (3.25), 3.25- or 3.25 CR, and 5K may be 5,000 or a temperature.
+_AMOUNT = r"[€£¥₹]? ?[0-9.][0-9., ']*%? ?[€£¥₹]? ?"
+_AMBIGUOUS = re.compile(rf"[€£¥₹]? ?\( ?{_AMOUNT}\) ?[%€£¥₹]?|{_AMOUNT}(?:-|CR|DR|Cr|Dr)|-?[0-9.,]+[KMB]")
+
+
+def is_ambiguous(truth: str) -> bool:
+    """Whether this ground truth could be either of two numbers. (1, 2) is a point, and no such truth."""
+    text = undecorated(_scales_spelled_out(truth))
+    is_point = text.startswith("(") and "," in text and not re.search(r"[$€£¥₹]|\.[0-9]{2}\)", truth)
+    return bool(_AMBIGUOUS.fullmatch(text)) and not is_point
 
 
 # The last number of an unmarked reply
@@ -47,6 +62,8 @@ _BOLD_MARK = re.compile(r"\*\*(?<![0-9]\*\*)|\*\*(?![-0-9])")  # but 10**3 is a 
 _UNIT = r"(?:[kcmd]?m|ft|in|yd|mi|s|[a-z]{4,})"
 _UNIT_POWER = re.compile(rf"(?<![\\a-z])({_UNIT} ?\}}? ?)\^ ?\{{?-?[123]\}}?(?![0-9])")
 _DEGREES_OR_ORDINAL = re.compile(r"\^ ?\{? ?(?:\\circ|(?:\\text\{)? ?(?:st|nd|rd|th) ?\}?) ?\}?|\\degree|°")
+_SHORT_SCALE = re.compile(r"([$€£][0-9][0-9.,]*+)([kKMB])(?![\w$]| ?[-+=^])")
+_SCALE_WORDS = {"K": "thousand", "M": "million", "B": "billion"}
 _SPACED_MINUS = re.compile(r"(?:(?<=[=({$])|(?<=\bis)|(?<=\\\[)) ?- (?=[0-9\\])")
 _OPERAND_BEFORE = re.compile(r"(?:(?:[\^_]|sqrt|\\(?:pm|log|ln|sin|cos|tan)|frac\{)[ {(]*|\}\{|[0-9]:|[a-z] ?/)$")
 _OPERAND_AFTER = re.compile(r"\^|_[{0-9]|:[0-9]| ?\\?(?:sqrt|pi)(?![a-z])")
@@ -55,7 +72,8 @@ _OPERAND_AFTER = re.compile(r"\^|_[{0-9]|:[0-9]| ?\\?(?:sqrt|pi)(?![a-z])")
 def last_numbers(text: str, count: int) -> list[Number | None]:
     """Up to `count` numbers, the very last first. None stands for one that is only a part, as the 3 of 5√3 is."""
     for start in _reading_places(text, count):
-        tail = _without_unit_marks(_BOLD_MARK.sub("", normal_symbols(text[start:])))
+        tail = normal_symbols(_scales_spelled_out(text[start:]))
+        tail = _without_unit_marks(_BOLD_MARK.sub("", tail) if "**" in tail else tail)
         if len(matches := list(NUMBER.finditer(tail))) >= count:
             break
     return [None if _is_operand(match) else value_of(match) for match in reversed(matches[-count:])]
@@ -71,6 +89,13 @@ def _reading_places(text: str, count: int) -> tuple[int, ...]:
 def _digits_backwards(count: int) -> re.Pattern[str]:
     """Runs of digits in reversed text, and on to a line break or a plain word, neither of which a number spans."""
     return re.compile(rf"(?:[^0-9]*+[0-9]++){{{count}}}.*?(?:\n|[a-z]{{4}} )")
+
+
+def _scales_spelled_out(text: str) -> str:
+    """After a currency's sign, K, M and B are no units."""
+    if "$" not in text and text.isascii():
+        return text
+    return _SHORT_SCALE.sub(lambda found: f"{found[1]} {_SCALE_WORDS[found[2].upper()]}", text)
 
 
 def _without_unit_marks(text: str) -> str:
@@ -91,7 +116,7 @@ def _is_operand(match: re.Match[str]) -> bool:
 _CONCLUSION = re.compile(r"(?s).*[.!\n] *(?=(?:So|Thus|Therefore|Hence|Finally|In total)\b)")
 # Where the reason for an answer begins: "12, because …".
 _EXPLANATION = re.compile(
-    r",? (?:because|since|which|where|when)\b|, as\b|,? and (?:that|this)\b(?! is)"
+    r",? (?:because|since|which|where|when)\b|, (?:as|not)\b|,? and (?:that|this)\b(?! is)"
     r"|[.\n]\s*(?:This|That|It|I|Explanation)\b(?! is [-0-9])"
 )
 _CURRENCY_OR_MICRO = re.compile(r"\b[A-Z]{1,2}\\?\$(?=[0-9])|\\mu ?(?=[mgsL]\b)")
@@ -101,8 +126,18 @@ _REMARK = re.compile(r" \((?=[^()]*(?<![\\a-z])[a-z]{2}|[0-9. ]+[+*][0-9.+* ]+\)
 _OR = re.compile(r"\bor\b|或者?|\((?=[^()]*\)$)(?<=[0-9%}] \()")
 # Words that deny a number, bound it, or calculate with it.
 _DOUBT = re.compile(
-    r"(?i)(?<!\\)\b(?:not|either|between|(?:than|at least|at most|up to|over|under|plus|minus|times|root of) -?[0-9]+"
+    r"(?i)(?<!\\)\b(?:not|cannot|either|between"
+    r"|(?:than|at least|at most|up to|over|under|plus|minus|times|root of) -?[0-9]+"
     r"|squared?$|cubed$|factorial)\b|n't\b|不是"
+)
+# Words next to a number that make it another one, or one of several.
+_CHANGED_BEFORE = re.compile(
+    r"(?i)\b(?:half|(?:half|third|quarter|square|cube) of|twice|double|triple|below|above|except|anything but|never) $"
+)
+_CHANGED_AFTER = re.compile(
+    r"(?i) ?-$| and an? (?:half|third|quarter)\b"
+    r"|[ -](?:thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths)(?: of\b|$)"
+    r"|(?:,| and|, and) (?:one|two|three|four|five|six|seven|eight|nine|ten)(?:,|$)"
 )
 _VERB = re.compile(r"\b(?:is|are|was|were|be|equals?(?: to)?)\b:?|[是为為は]|(?<![0-9]):")
 # The first half of "It is 3, and it is 12".
@@ -144,10 +179,14 @@ def stated_number(answer: str) -> Number | None:
 
 def _tidied(text: str) -> str:
     """Without LaTeX's and Markdown's wrappers, and without the punctuation at its ends."""
-    text = without_text_commands(undecorated(_CURRENCY_OR_MICRO.sub(" ", text)), " ")
+    text = without_text_commands(undecorated(_CURRENCY_OR_MICRO.sub(" ", _scales_spelled_out(text))), " ")
     text = re.sub(r" +", " ", _without_unit_marks(text)).replace("\\end{answer}", "")
     text = text.rstrip("\\ \n.。*\"'").lstrip(" \n*\"'+")
-    text = re.sub(r"^- |\bnegative ", "-", re.sub(r"^[{<]([^{}<>,]*)[}>]$", r"\1", text))
+    text = re.sub(
+        r"^- |^—|(?:^|(?<=\bis ))minus |\b[Nn]egative |[负負](?=[0-9])",
+        "-",
+        re.sub(r"^[{<]([^{}<>,]*)[}>]$", r"\1", text),
+    )
     return text.rstrip("!") if re.search("[a-z]{2}", text) else text  # alone, 6! is a factorial
 
 
@@ -210,5 +249,7 @@ def _lone_number(text: str) -> Number | None:
     if len(matches) != 1:
         return None
     start, end = matches[0].span()
+    if _CHANGED_BEFORE.search(text, max(0, start - 16), start) or _CHANGED_AFTER.match(text, end):
+        return None
     stands_alone = _WORDS_BEFORE.fullmatch(text, 0, start) and _WORDS_AFTER.fullmatch(text, end)
     return value_of(matches[0]) if stands_alone and not _is_operand(matches[0]) else None

@@ -7,9 +7,13 @@ import re
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from posteval.core.rewards.answers import Answer, given_answer
+from posteval.core.rewards.answers import BLOCK_END, BLOCK_START, Answer, given_answer
 
-_REASONING_NAMES = ("think", "thinking", "reasoning", "thought", "Thought", "REASONING", "scratchpad", "seed:think")
+_REASONING_WORDS = ("think", "thinking", "reasoning", "thought")
+_REASONING_NAMES = (
+    *(spelled(word) for spelled in (str.lower, str.capitalize, str.upper) for word in _REASONING_WORDS),
+    *("scratchpad", "seed:think"),
+)
 REASONING_TAGS = {f"<{name}>": f"</{name}>" for name in _REASONING_NAMES} | {
     "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
@@ -46,7 +50,7 @@ _MARK = re.compile("|".join([*map(re.escape, _LITERALS + _ROLE_LINES), *_HEADERS
 _IS_HEADER = re.compile("|".join(_HEADERS)).fullmatch
 _ANY_CLOSER = re.compile("|".join(map(re.escape, REASONING_TAGS.values())))
 _BARE_ANALYSIS = re.compile(r"analysis(?=[A-Z0-9]|.*assistantfinal)", re.DOTALL)
-_MORE_TEXT = re.compile(r"\s*+(?:[^<]|<answer>)")
+_MORE_TEXT = re.compile(rf"\s*+(?:[^<]|{BLOCK_START.pattern})")
 
 MARK_BEGINNINGS = (
     *(mark for mark in _LITERALS if mark[1] not in "|｜"),
@@ -112,7 +116,7 @@ class Completion:
         if not self.tagged or self.unfinished:
             return False
         thoughts = self.of_kind("reasoning")
-        blocks = [part for part in self.of_kind("reply") if self.text.find("</answer>", part.start, part.end) >= 0]
+        blocks = [part for part in self.of_kind("reply") if BLOCK_END.search(self.text, part.start, part.end)]
         return not thoughts or not blocks or thoughts[0].start < blocks[-1].start
 
     def of_kind(self, kind: Kind) -> list[Part]:
@@ -132,7 +136,7 @@ class Completion:
         absent: set[str] = set()  # closing tags that are known not to come, so that each is searched for only once
         if header := _BARE_ANALYSIS.match(text):
             kind, at = "reasoning", header.end()
-        elif opened and "</answer>" not in text and not _ANY_CLOSER.search(text):
+        elif opened and not BLOCK_END.search(text) and not _ANY_CLOSER.search(text):
             kind = "reasoning"
         self.tagged = kind == "reasoning"
 
@@ -189,7 +193,7 @@ class Completion:
         while first and self.parts[first - 1].kind == "reply":
             first -= 1
         if self.tagged and (
-            not _MORE_TEXT.match(self.text, at) or "</answer>" in self._joined(self.parts[first:][-1:])
+            not _MORE_TEXT.match(self.text, at) or BLOCK_END.search(self._joined(self.parts[first:][-1:]))
         ):
             return
         self.parts[first:] = [part._replace(kind="reasoning") for part in self.parts[first:]]

@@ -40,6 +40,9 @@ class _Buffer:
             self.found[tag] = np.concatenate([[-_FAR], starts, [_FAR]])
         return self.found[tag]
 
+    def has(self, tag: str) -> bool:
+        return len(self.find(tag)) > 2
+
     def _places_of(self, character: str) -> tuple[Ints, NDArray[np.uint64]]:
         """Where it stands, and the eight bytes after each place as one number."""
         if character not in self.places:

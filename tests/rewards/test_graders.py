@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from helpers import value_of
 from posteval.core.rewards.built_in import SCORERS
 from posteval.core.rewards.options import BUILT_IN
 from posteval.core.rewards.parts import REASONING_TAGS
@@ -60,10 +61,42 @@ def grade(use, completion, truth, **options):
         ("1 + x", "x+1", 1),
         (r"\boxed{\frac{1}{2}}", r"It is half of $1$, so $\boxed{0.5}$.", 1),
         (r"<think>\boxed{x}", "x", 0),
+        (r"\boxed{x^2 + 2t}", "x^2+2", 0),
+        (r"\boxed{3c}", "3", 0),
+        (r"\boxed{\frac{1}{2}h}", r"\frac{h}{2}", 1),
+        (r"\boxed{2\sqrt{3} \text{ cm}^2}", r"\sqrt{12}", 1),
+        (r"\boxed{2\sqrt{3}}", r"2\sqrt{3}\text{ inches}", 1),
+        (r"\boxed{5 \text{ or more}}", "5", 0),
+        (r"\boxed{40_8}", "40_9", 0),
+        (r"\boxed{40_{9}}", "40_9", 1),
+        (r"\boxed{2^{-99}}", r"\frac{1}{2^{98}}", 0),
+        (r"\boxed{2^{-98}}", r"\frac{1}{2^{98}}", 1),
+        (r"\boxed{\text{no}}", r"\text{on}", 0),
+        (r"\boxed{\text{No}}", "no", 1),
+        (r"\boxed{x \ge 5}", r"[5,\infty)", 1),
+        (r"\boxed{x > 5}", r"[5,\infty)", 0),
+        (r"\boxed{\emptyset}", r"\varnothing", 1),
+        (r"\boxed{(1, 100)}", "(1,100)", 1),
     ],
 )
 def test_symbolic(completion, truth, score):
     assert grade("math.symbolic", completion, truth) == score
+
+
+@pytest.mark.parametrize("use", ["math.numeric", "math.symbolic"])
+def test_a_truth_that_may_be_negative_is_left_unscored_with_a_message(evaluate, use):
+    truths = ["3.25", "(3.25)", "3.25-"]
+    rows = [{"sample_id": truth, "output_text": "Answer: 3.25", "ground_truth": truth} for truth in truths]
+    findings = evaluate(f'[[rewards]]\nname = "r"\nuse = "{use}"', checkpoints=[rows]).summary["findings"]
+    (message,) = (finding["message"] for finding in findings if finding["code"] == "reward_errors")
+    assert "2 of 3 rows" in message and "-3.25" in message
+
+
+def test_symbolic_sees_the_prompt_beside_a_datasets_extra_info(evaluate):
+    row = {"output_text": r"Try \boxed{x}, or", "ground_truth": "x", "extra_info": {"index": 0}}
+    rows = [row | {"sample_id": prompt, "prompt": prompt} for prompt in ("Q", "Q<think>")]
+    run = evaluate('[[rewards]]\nname = "r"\nuse = "math.symbolic"', checkpoints=[rows])
+    assert value_of(run.summary, "reward/r", 0) == 0.5
 
 
 @pytest.mark.parametrize(
@@ -84,6 +117,10 @@ def test_symbolic(completion, truth, score):
                 *("<think>A?</think>B<|im_end|>", "Answer: B\nA and C are myths.", "The answer is: B) Paris"),
             )
         ),
+        *((text, "B") for text in ("Answer: B. A and C", "(B) I only", "B. E. coli", "The answer is option b")),
+        *((text, None) for text in ("It cannot be B.", "Answer: all except B", "(A) is wrong.", "Answer: B or c")),
+        *((text, None) for text in ("Answer: Vitamin C", "Answer: 25 C", "A. Too small.\n\nB. Right.\n\nC. Too big.")),
+        *((text, "A") for text in ("Answer: A since it fits", "A) Oslo\n\nExplanation: B) is a port.")),
         *(("A", "A"), ("The answer is A because B fails", "A"), ("Answer: I", "I")),
         *(
             (text, None)
@@ -130,6 +167,12 @@ def test_a_choices_truth_is_a_letter(truth, options, score):
         ("Answer: yes", "Answer: yes", 1),
         ("Bogota\u0301", "Bogotá", 1),
         ("It is Oslo", "Oslo", 0),
+        ("Oslo", {"target": ["Christiania", "Oslo"]}, 1),
+        ("Oslo", "['Christiania', 'Oslo']", 1),
+        ("Oslo", {"city": "Oslo", "country": "Norway"}, None),
+        ("Answer: C#", "C#", 1),
+        ("Answer: A*", "A", 0),
+        ("<think>Hm", "", 0),
         ("Answer: Oslo or Bergen", "Oslo", 0),
         ("<thinking>Oslo", "Oslo", 0),
         ("Bergen?<tool_call>{}</tool_call><tool_response>Bergen</tool_response>Oslo", "Oslo", 1),
@@ -144,6 +187,7 @@ def test_exact_match(completion, truth, score):
     ("completion", "score"),
     [
         ("<thinking>a</thinking><answer>1</answer><eos>", 1),
+        ("<THINK>a</THINK><ANSWER>1</ANSWER>", 1),
         ("<answer>1</answer><think>a</think>", 0),
         ("<think>a<answer>1</answer></think>", 0),
         ("There are three hens and two ducks. <answer>5</answer>", 0),

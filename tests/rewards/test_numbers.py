@@ -7,6 +7,11 @@ from posteval.core.rewards.numeric import final_number, stated_number, true_numb
 
 VALUES = {
     "signs": [("- 7", -7), ("−7", -7), ("–7", -7), ("+7", 7), ("-$5", -5), (r"-\$5.50", "-11/2"), ("negative 3", -3)],
+    "spelled signs": [("minus 3", -3), ("It is minus 3", -3), ("负3", -3), ("—3", -3)],
+    "scales": [
+        *((text, 2_000_000) for text in ("2 Million", "2 millions", "$2M", r"\$2000k", "20 hundred thousand", "2百万")),
+        *((text, 2) for text in ("2千克", "2K", "2 dozen eggs")),
+    ],
     "thousands": [
         *((text, 1_234_567) for text in ("1,234,567", "1 234 567", "1'234'567", "12,34,567", "1.234.567")),
         *((text, 1000) for text in ("1{,}000", r"\$1,\!000", r"1\,000", "1\u202f000")),
@@ -92,6 +97,7 @@ VALUES = {
             *(
                 "12, because 3 times 4 is 12",
                 "12 (one dozen)",
+                "12, not 13",
                 "12 (5 + 7)",
                 "12 or 12.0",
                 "24/2 (12)",
@@ -146,6 +152,10 @@ NO_VALUE = {
             "f(12)",
             "-(12)",
         ),
+    ],
+    "other values": [
+        *("half of 12", "twice 12", "12 and a half", "12 hundredths", "12-", "below 12", "anything except 12"),
+        *("It cannot be 12", "12, six, seven"),
     ],
     "nothing": ["", " ", "x", "I don't know", "1/0", "1" * 500],
 }
@@ -226,6 +236,7 @@ def test_numbers_are_compared_exactly(said, truth, same):
         ("First 4.\nThen 5 more make 9.", 9),
         (r"So it is $\boxed{9}$, as 3 shows.", 9),
         *((text, None) for text in ("4, 9", "x + y = 9", r"3\sqrt{9}", "nine", "None", "1001_9", "9:30")),
+        *((text, None) for text in ("(9)", "($9.00)", "$(9,000)", "(9%)", "9-", "9.00 CR", "9K", "4\n9")),
     ],
 )
 def test_a_ground_truth_is_one_value_or_a_worked_solution(truth, value):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from posteval.core.rewards.answers import marked_answer
+from posteval.core.rewards.answers import ANSWER_TAGS, marked_answer
 from posteval.core.rewards.completions import Completions
 from posteval.core.rewards.numeric import final_number
 from posteval.core.rewards.parts import REASONING_TAGS, Completion
@@ -72,6 +72,7 @@ def test_a_completion_is_split_into_reasoning_and_reply(text, reasoning, reply, 
         (r"<answer>4</answer> \boxed{5}", 4, "answer_block"),
         (r"<answer>After 2 tries, \boxed{4}</answer>", 4, "answer_block"),
         (r"<answer>3 or \boxed{4}</answer>", None, "answer_block"),
+        *((f"{opener}4{closer} in 2 steps", 4, "answer_block") for opener, closer in ANSWER_TAGS.items()),
         ("8 <answer></answer>", None, "answer_block"),
         ("2 steps <answer> 4", 4, "answer_block"),  # the server stopped at the closing tag
         (r"\boxed{5} and \boxed{6", 5, "boxed"),
@@ -99,6 +100,11 @@ def test_a_completion_is_split_into_reasoning_and_reply(text, reasoning, reply, 
         ("Answer: 3. Or maybe 5.", None, "marker"),
         ("Of 5 hens... Answer: I don't know", None, "marker"),
         ('{"steps": "2+3", "answer": 5, "confidence": 0.9}', 5, "marker"),
+        ("{'Answer' : 5, 'steps': 2}", 5, "marker"),
+        ('{"answer": 5,000}', 5000, "marker"),
+        ('{"answer": [5, 6]}', None, "marker"),
+        ("The answer is 5.\nTell me if the answer is 6 in your book.", 5, "marker"),
+        ("The answer is an integer. It makes 5.", 5, "last_number"),
         ("答案：5。共2步", 5, "marker"),
         ("It makes 5, so the answer is correct.", 5, "last_number"),
         ("Answer: Tom starts with 3 hens.\nHe buys 2, which makes 5.", 5, "last_number"),
@@ -121,6 +127,8 @@ def test_a_final_answer_that_ends_the_reasoning_stands_only_if_its_retelling_is_
     texts = [declared + retelling + "Then 2 and", declared + retelling + "It is 6.", guessed + retelling + "Then 2 and"]
     assert [final_number(text).number.value for text in texts] == [5, 6, 2]
     assert Completions(texts).answer.to_list() == ["5", None, None]
+    endings = [r"\[ x = \frac{6}{", "It is **6**", "There are 6 birds", r"\[ x = 6 \]<|im_end|>"]
+    assert [final_number(declared + retelling + ending).number.value for ending in endings] == [5, 6, 6, 6]
 
 
 def test_a_prompt_that_opens_the_reasoning_shows_that_it_was_cut_off():
@@ -169,6 +177,8 @@ def test_only_the_replys_answers_are_counted():
 PIECES = [
     *("<think>", "</think>", "<answer>", "</answer>", "<reasoning>", "</reasoning>", "<|im_end|>", "<", CALL),
     *(
+        "<ANSWER>",
+        "</ANSWER>",
         "analysis",
         "assistantfinal",
         "[PAD]",
@@ -230,7 +240,7 @@ def test_a_column_is_read_as_each_of_its_rows_is(rows):
             "é",
             "≈",
         ),
-        *("<|a|></think>", "<tool_call></tool_call>", "assistantfinal"),
+        *("<|a|></think>", "<tool_call></tool_call>", "assistantfinal", "'answer':1", "$1"),
     ],
 )
 def test_a_degenerate_completion_is_read_through(unit):

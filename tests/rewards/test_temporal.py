@@ -68,6 +68,11 @@ def test_all_six_agree_with_their_definitions():
         "<answer>clip 1, 3 to 7.5</answer>",
         "<answer>3 to 7.5; 9 to 8; 4 to 4</answer>",
         "<answer>0 to 1</answer> no, <answer>\n3 to 7.5\n</answer> or 20 to 30</answer> <answer>1 to 2",
+        *(f"<answer>3{to}7.5</answer>" for to in (" → ", " -> ", " -- ", " − ", " until ", "秒到")),
+        "<ANSWER>**3** to **7.5**</ANSWER>",
+        "<answer>start: 3, end: 7.5</answer>",
+        '<answer>[{"start_time": "0:03", "end_time": "0:07.5"}]</answer>',
+        '<answer>["3", "7.5"]</answer>',
         "[3.0, 7.5]",
         "[[3, 5], [4e0, 7.5]]",
     ],
@@ -110,7 +115,7 @@ def test_intervals_that_only_touch_score_exactly_zero_so_a_gate_stays_shut():
     assert (found["iou"], found["cot_align"]) == (0, 0)
 
 
-@pytest.mark.parametrize("truth", [[1, 2, 3, 4], 5, "soon", {"start": 1, "end": 2}, [1, None]])
+@pytest.mark.parametrize("truth", [[1, 2, 3, 4], 5, "soon", {"start": 1, "length": 2}, [1, None]])
 def test_a_truth_that_isnt_intervals_is_refused(truth):
     with pytest.raises(InputError, match="row 1: the ground truth"):
         temporal_rewards(["", ""], [[1, 2], truth])
