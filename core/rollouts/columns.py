@@ -9,6 +9,7 @@ from posteval.core.arrays import Floats, floats
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import cell_value
 from posteval.core.rollouts.paths import ABSENT, ITEM, dig, spelled_as
+from posteval.core.rollouts.reading import how_to_write
 from posteval.core.rollouts.table import COLUMNS, ROLLOUTS, SCHEMA, SHADOWED, column_names, read_columns, values, where
 from posteval.core.store import Artifact
 
@@ -47,7 +48,8 @@ def field_numbers(rollouts: Artifact, path: str) -> Floats:
     for row, number in enumerate(numbers):
         if number is not None and (not isinstance(number, int | float) or abs(number) == np.inf):
             place = where(rollouts.table(ROLLOUTS, ["sample_id", "shard", "line"]), row)
-            raise InputError(f"{place}: {path} is {str(found[row])[:60]!r}. Write a plain number, as in 0.5, or null.")
+            fix = how_to_write(found[row]) or "Write a plain number, as in 0.5, or null."
+            raise InputError(f"{place}: {path} is {str(found[row])[:60]!r}. {fix}")
     return floats(pa.array([None if number is None else float(number) for number in numbers], pa.float64()))
 
 

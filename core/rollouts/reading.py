@@ -14,6 +14,8 @@ DECODED, STEP, FINISH_REASON, TOKENS, ERROR = (
 GROUP = DERIVED + "group"
 """Equal in the rows of a step that the trainer compared with each other."""
 
+_FULL_WIDTH = str.maketrans("\uff0c\uff0d\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))), ",-.0123456789")
+
 Row = tuple[int, Record]
 """A record and its line."""
 
@@ -69,12 +71,32 @@ def as_number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) and value == value else None
 
 
+def narrowed(text: str) -> str:
+    return text.translate(_FULL_WIDTH)
+
+
+def how_to_write(value: Any) -> str | None:
+    """For a number that posteval doesn't guess at, the cause and the fix. None for any other value."""
+    if not isinstance(value, str) or as_number(value) is not None:
+        return None
+    if as_number(narrowed(value)) is not None:
+        return f"It has full-width digits. Write {narrowed(value).strip()}."
+    if as_number(narrowed(value).replace(",", ".")) is not None:
+        return "Save the file with decimal points, as in 0.5, and with no decimal commas or thousands separators."
+    return None
+
+
+def is_meant_as_number(value: Any) -> bool:
+    """Scores such as 0,5 are still scores. Taken for text, they would be left out with no word of why."""
+    return as_number(value) is not None or how_to_write(value) is not None
+
+
 def numeric_fields(records: list[Record]) -> list[str]:
     """The fields that hold a number somewhere, and otherwise nothing."""
 
     def is_numeric(name: str) -> bool:
         given = [value for record in records if (value := record.get(name)) is not None and value == value]
-        return bool(given) and all(as_number(value) is not None for value in given)
+        return bool(given) and all(map(is_meant_as_number, given))
 
     names = dict.fromkeys(name for record in records for name in record if not name.startswith(DERIVED))
     return list(filter(is_numeric, names))

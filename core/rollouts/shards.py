@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from posteval.core.errors import InputError, suggest
 from posteval.core.records import BadRow, Batch, Record, cell_value, format_suffix, read_records
+from posteval.core.rollouts.cells import with_plain_cells
 from posteval.core.rollouts.fields import Columns, as_id, find_fields, own_columns, rejecting, written
 from posteval.core.rollouts.formats import FIELD_NAMES, FORMATS, UNKNOWN, recognise
 from posteval.core.rollouts.paths import ABSENT, explode, lists_in, pick
@@ -20,8 +21,11 @@ from posteval.core.rollouts.writers.inspect import read_eval
 from posteval.core.store import Source
 
 
-def open_shard(source: Source, settings: Shards, reading: Reading) -> Iterator[Batch]:
-    """A shard's records, reshaped as its format asks. Sets `reading.format`."""
+def open_shard(source: Source, settings: Shards, reading: Reading, *, check_cells: bool = True) -> Iterator[Batch]:
+    """A shard's records, reshaped as its format asks. Sets `reading.format`.
+
+    A CSV file's cells can be checked only once `settings` says which fields hold text.
+    """
     if format_suffix(source.name) == ".eval":
         reading.format = "inspect"
         return read_eval(source, reading)
@@ -37,6 +41,8 @@ def open_shard(source: Source, settings: Shards, reading: Reading) -> Iterator[B
     format = recognise(batch.records[0], settings)
     reading.format = None if format is UNKNOWN else format.name
     batches = chain(head, batches)
+    if check_cells:
+        batches = with_plain_cells(batches, settings.fields, format)
     if format is not UNKNOWN and (spelled := _in_another_case(batch.records[0], expect)):
         batches = (
             replace(b, records=[{spelled.get(k, k): v for k, v in r.items()} for r in b.records]) for b in batches

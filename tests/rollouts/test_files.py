@@ -159,6 +159,32 @@ def test_a_decimal_comma_is_refused_by_its_row(load):
         load({"a.csv": "sample_id;output_text;score\na;x;1\nb;y;0,5\n"}, rewards='column = "score"')
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (["(n);;;;", "1;q;a;1;1", "1;q;b;0;-1"], "line 2 seems to be a row of units"),
+        (["-;text;text;points;", "1;q;a;1;1", "1;q;b;0;-1"], "line 2 seems to be a row of units"),
+        (["1;q;a;1;0,5", "1;q;b;0;-0,5"], "line 2: advantage is '0,5'.*decimal commas"),
+        (["1;q;a;1;1", "\uff11;q;b;0;-1"], "line 3: step is .*full-width digits"),
+        (["1;q;a;\uff11;1", "1;q;b;0;-1"], "row 2: score is .*full-width digits"),
+    ],
+)
+def test_cells_that_would_change_the_groups_are_refused_by_their_cause(load, rows, message):
+    text = "\n".join(["step;prompt;completion;score;advantage", *rows, ""])
+    with pytest.raises(InputError, match=message):
+        load({"a.csv": text}, rewards='column = "score"')
+
+
+def test_one_id_in_two_widths_is_refused(load):
+    with pytest.raises(InputError, match=r"line 3: sample_id is .*full-width"):
+        load({"a.csv": "sample_id,output_text\nq1,x\nq\uff11,y\n"})
+
+
+def test_a_first_answer_in_words_is_no_row_of_units(load):
+    summary = load({"a.csv": "sample_id,output_text,gt\na,Paris,Paris\nb,1,1\nc,2,2\n"})
+    assert len(table_of(summary, "rollouts")) == 3
+
+
 def test_types_that_change_late_in_a_file_lose_nothing(load, monkeypatch):
     monkeypatch.setattr(records, "BATCH_BYTES", 16)
     monkeypatch.setattr(parts, "KEEP_IN_MEMORY_BYTES", 150)
