@@ -48,7 +48,8 @@ class Guess:
 def guess(source: Source, given: Mapping[str, str]) -> Guess:
     reading = Reading()
     settings = Shards.model_validate({"fields": given})
-    records = next((batch.records[:200] for batch in open_shard(source, settings, reading) if batch.records), [])
+    batches = open_shard(source, settings, reading, check_cells=False)
+    records = next((batch.records[:200] for batch in batches if batch.records), [])
     seen: dict[str, list[Any]] = {}
     for record in records[:50]:
         for path, value in _leaves({key: value for key, value in record.items() if not key.startswith(DERIVED)}):

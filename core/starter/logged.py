@@ -11,7 +11,7 @@ import pyarrow as pa
 from posteval.core.arrays import Floats, Groups
 from posteval.core.rewards.advantages import ESTIMATORS, advantages
 from posteval.core.rewards.stack import Stack
-from posteval.core.rollouts.reading import as_number
+from posteval.core.rollouts.reading import is_meant_as_number
 from posteval.core.starter.logs import Log
 from posteval.core.starter.remarks import Remarks
 from posteval.core.starter.weights import Recovered, from_advantages, from_totals
@@ -131,7 +131,7 @@ def _told(recovered: Recovered, source: str, remarks: Remarks) -> dict[str, floa
 def _numeric(log: Log, pattern: re.Pattern[str]) -> list[str]:
     def are_numbers(path: str) -> bool:
         given = [value for value in log.column(path) if value is not None]
-        return bool(given) and all(as_number(value) is not None for value in given)
+        return bool(given) and all(map(is_meant_as_number, given))
 
     # In a file with several models' answers, a score belongs to the answer that it stands beside.
     beside = log.guess.fields.get("completion", "").rpartition(".")[0]

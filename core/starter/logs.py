@@ -42,6 +42,8 @@ class Log:
     named_split: str | None
     """"train" or "eval", where their paths say."""
     files: list[Path] = field(default_factory=list)
+    problem: InputError | None = None
+    """Why the first file that is missing from `sample` can't be read."""
 
     @cached_property
     def filter(self) -> str | None:
@@ -57,8 +59,10 @@ class Log:
         places = np.linspace(0, len(self.files) - 1, min(len(self.files), SAMPLED_FILES)).round().astype(int)
         rows = {}
         for file in (self.files[place] for place in places):
-            with suppress(InputError):  # it may be half written, and the run will say what is wrong with it
+            try:
                 rows[file] = self._rows(file, self.filter)
+            except InputError as error:  # it may only be half written
+                self.problem = self.problem or error
         return rows
 
     def _rows(self, file: Path, filter: str | None) -> list[Record]:
@@ -100,6 +104,10 @@ class Log:
         if any(ONE_OF_SEVERAL.search(file.name) for file in self.files):
             return True
         return all(any(_cell(row, path) is not ABSENT for row in rows) for rows in self.sample.values())
+
+    @property
+    def is_named_for_training(self) -> bool:
+        return self.named_split == "train" or (self.guess.format.name in _TRAINERS and not self.named_split)
 
     @property
     def has_steps(self) -> bool:

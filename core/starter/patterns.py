@@ -8,6 +8,7 @@ from pathlib import Path
 
 from posteval.core.checkpoints import LABELLED_STEP, Checkpoint, in_training_order, step_in
 from posteval.core.errors import InputError
+from posteval.core.rollouts.settings import STEP
 from posteval.core.store.sources import find
 
 ONE_OF_SEVERAL = re.compile(r"(rank|gpu|shard|part|worker)[-_]?[0-9]+|^(samples_.+_)?[-0-9]{10}T", re.IGNORECASE)
@@ -51,6 +52,21 @@ def glob_of_checkpoints(paths: list[Path]) -> str | None:
     pattern = f"{glob.escape(str(paths[0].parent))}/{_pattern([path.name for path in paths])}"
     # A bare star would also take in whatever is put there later, such as the store.
     return pattern if set(find(pattern)) == set(map(str, paths)) and not pattern.endswith("/*") else None
+
+
+def glob_by_step(checkpoints: list[Path]) -> str | None:
+    """A pattern for those that have a step in their names, with {step} in its place."""
+    names: dict[Path, list[tuple[str, str]]] = {}
+    for path in checkpoints:
+        if (step := Checkpoint.at(str(path)).step) is not None:
+            labelled = LABELLED_STEP.search(path.name)
+            start, end = labelled.span(1) if labelled else [*re.finditer(f"0*{step}(?![0-9])", path.name)][-1].span()
+            names.setdefault(path.parent, []).append((path.name[:start], path.name[end:]))
+    if not names:
+        return None
+    folder = max(names, key=lambda folder: len(names[folder]))
+    before, after = (_pattern(list(parts)) for parts in zip(*names[folder], strict=True))
+    return f"{glob.escape(str(folder))}/{before}{STEP}{after}"
 
 
 def glob_of_files(files: list[Path], root: Path) -> str:

@@ -8,6 +8,7 @@ from posteval.core.checkpoints import Checkpoint
 from posteval.core.errors import InputError
 from posteval.core.models.adapters import named_base
 from posteval.core.models.files import ADAPTER_CONFIG
+from posteval.core.models.hub import can_be_fetched, on_hand
 from posteval.core.rewards.dataset import Dataset, read_dataset
 from posteval.core.starter.guesses import guess
 from posteval.core.starter.logged import State
@@ -34,8 +35,12 @@ class Proposal:
     @property
     def has_drift(self) -> bool:
         """An ONNX model may take any arrays, which only its user can supply."""
-        is_text = self.found.model is not None and not self._model.name.endswith(".onnx")
+        is_text = self.found.model is not None and not self.is_onnx
         return is_text and (len(self.found.checkpoints) > 1 or bool(self.base or self.adapter))
+
+    @property
+    def is_onnx(self) -> bool:
+        return self._model.name.endswith(".onnx")
 
     @property
     def adapter(self) -> Path | None:
@@ -57,7 +62,7 @@ def propose(
 ) -> Proposal:
     """Raises InputError where there is nothing to evaluate, or a file that was named can't be used."""
     given = tuple(path for path in (data, base) if isinstance(path, Path))
-    found = survey(folder, fields or {}, ignore=given, has_base=bool(base))
+    found = survey(folder, fields or {}, ignore=given)
     remarks = Remarks()
     if data and guess(Digests({}).file(str(data)), {}).has_pairs:
         found.pairs, data = data, None
@@ -98,6 +103,17 @@ def _tell_what_is_where(found: Survey, remarks: Remarks) -> None:
     if found.shards:
         where = f"in {_counted(len(found.shards.files), 'file')}" if found.by_step else f"of {checkpoints}"
         remarks.found.append(f"Evaluation rollouts {where}: {found.shards.guess.format.title}.")
+        if found.shards.is_named_for_training:
+            remarks.unknown.append(
+                f"{found.shards.files[0]} seems to be from training, but it shows no series of steps, so it is taken "
+                "for an evaluation. If a field holds the step, add --field step=FIELD."
+            )
+    if found.unjoined:
+        remarks.unknown.append(
+            f"Left out: {_counted(len(found.unjoined), 'file')} of rollouts, such as {found.unjoined[0]}, with no step "
+            "to join them to the weights by. Put the step in the name, with 0 for the model before training. If a "
+            "field holds the step, add --field step=FIELD."
+        )
     if log := found.training:
         remarks.found.append(f"A training log in {_counted(len(log.files), 'file')}: {log.guess.format.title}.")
         because = log.training_because or "the other folder is named for evaluation"
@@ -115,6 +131,8 @@ def _tell_what_is_where(found: Survey, remarks: Remarks) -> None:
         mapped = ", ".join(f"`{path}` is the {name.replace('_', ' ')}" for name, path in log.guess.fields.items())
         remarks.guessed.append(f"In {log.files[0].name}, {mapped}.")
     for log in found.logs:
+        if log.problem:
+            remarks.unknown.append(f"A file can't be read as it is now. {log.problem}")
         if lacking := [column for column in log.guess.logged if not log.is_everywhere(column)]:
             remarks.unknown.append(
                 f"Only some files have {', '.join(lacking)}, so that score is not used. Are they all of one run?"
@@ -139,12 +157,13 @@ def _dataset(file: Path, found: Survey, remarks: Remarks) -> Dataset | None:
 def _tell_matches(dataset: Dataset, file: Path, log: Log, remarks: Remarks) -> None:
     prompts = list({row["sample_id"]: row["prompt"] for row in log.rows}.values())
     matched = sum(not isinstance(row, str) for row in dataset.match(prompts))
-    if matched:
+    if 2 * matched > len(prompts):
         remarks.found.append(f"{file.name} has a row for {matched:,} of {len(prompts):,} sampled prompts.")
     else:
+        how_many = f"only {matched:,}" if matched else "none"
         remarks.unknown.append(
-            f"{file} matches none of {len(prompts):,} prompts of {log.files[0].name}. Give the dataset that was "
-            "trained on, or name its prompt's field in `data.prompt`."
+            f"{file} matches {how_many} of {len(prompts):,} sampled prompts. Give the dataset that was trained on, or "
+            "name its prompt's field in `data.prompt`."
         )
 
 
@@ -153,14 +172,26 @@ def _tell_the_baseline(proposal: Proposal) -> None:
     if proposal.base and not found.model:
         remarks.off.append(f"The base model {proposal.base} is not used: no weights were found to compare it with.")
         proposal.base = None
+    elif proposal.base and _is_missing(str(proposal.base)):
+        raise InputError(f"--base: {proposal.base} is neither a folder nor a hub name, such as Qwen/Qwen2.5-0.5B.")
     elif proposal.base:
         remarks.found.append(f"The baseline is the base model, {proposal.base}.")
     elif proposal.adapter and (named := named_base(Digests({}).file(str(proposal.adapter)), None)):
-        remarks.guessed.append(f"The baseline is the model that the adapters name, {named}. --base names another.")
+        if _is_missing(named):
+            remarks.unknown.append(
+                f"{proposal.adapter} names the base model {named}, which is not there. Drift, retention and "
+                "preferences fail without it: say where it is with --base."
+            )
+        else:
+            remarks.guessed.append(f"The baseline is the model that the adapters name, {named}. --base names another.")
     elif found.model and Checkpoint.at(str(found.checkpoints[0])).step:
         remarks.unknown.append(
-            f"The baseline, {found.checkpoints[0].name}, is already trained. Name the model before it with --base."
+            f"The first model, {found.checkpoints[0].name}, is already trained. Name the one before it with --base."
         )
+
+
+def _is_missing(model: str) -> bool:
+    return not (on_hand(model, None) or can_be_fetched(model, None))
 
 
 def _tell_what_is_off(proposal: Proposal) -> None:
@@ -171,17 +202,19 @@ def _tell_what_is_off(proposal: Proposal) -> None:
         off.append("What the reward teaches needs the training log: in TRL, set `log_completions=True`.")
     if found.logs and not proposal.rewards.are_the_trainers:
         off.append("The audit needs the rewards that were trained on: add --rewards FILE.py.")
-    if found.apart:
+    if found.unmerged:
         off.append(
-            f"The weights, as in {found.apart[0]}, are not used, since some evaluated steps have none. For drift, name "
-            f'them in [checkpoints] instead, and set `shards.files = "{found.by_step or "PATH/{step}.jsonl"}"`.'
+            f"The weights of {_counted(len(found.unmerged), 'checkpoint')}, such as {found.unmerged[0]}, are in "
+            "PyTorch's own files, which posteval doesn't read. For drift and retention, save each as a Hugging Face "
+            "model within its folder (in verl, with `python -m verl.model_merger merge`), and run init again."
         )
-        return
-    if not found.model:
+    elif not found.model:
         off.append("Drift, retention and a policy's preferences need weights, as .safetensors or .onnx.")
+    if not found.model:
         return
     if not proposal.has_drift:
-        off.append("Drift needs two models, and for ONNX a file of inputs: set `inference.inputs`.")
+        inputs, second = "a file of inputs for ONNX models: set `inference.inputs`", "a second model: add --base"
+        off.append(f"Drift needs {inputs if proposal.is_onnx else second}.")
     off.append("Retention needs a corpus of text: set `retention.corpus`.")
     if not found.pairs:
         off.append("Preferences need a file of pairs: set `preference.pairs`.")

@@ -59,8 +59,13 @@ def propose_rewards(
                 f"{'it' if len(alone) == 1 else 'them'}. {'Set `use`' if file else 'Add --rewards FILE.py'}."
             )
         for other in found.logs[found.logs.index(log) + 1 :]:  # the evaluation may have scores of its own
-            for column in (column for column in reward_columns(other) if column not in reward_columns(log)):
-                rewards.add(column, 0.0, column=column)
+            for column in reward_columns(other):
+                # verl's validation logs `score` a second time, as `reward`.
+                is_known = column in reward_columns(log) or any(
+                    other.column(column) == other.column(c) for c in weights
+                )
+                if not is_known:
+                    rewards.add(column, 0.0, column=column)
     elif state and state.rewards:
         weights = state_weights(state, remarks) or {}
         matched = match(functions, list(state.rewards))

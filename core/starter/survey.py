@@ -7,18 +7,26 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
-from posteval.core.checkpoints import LABELLED_STEP, Checkpoint
-from posteval.core.errors import InputError
+from posteval.core.checkpoints import LABELLED_STEP, step_in
+from posteval.core.errors import IncompleteError, InputError
 from posteval.core.records import READERS
 from posteval.core.rollouts.formats import UNKNOWN
 from posteval.core.rollouts.settings import STEP
 from posteval.core.starter.logs import Log, named_split, require_clear, sort_files
-from posteval.core.starter.patterns import branches, checkpoints_of, glob_of_checkpoints, glob_of_files, in_order
-from posteval.core.store.sources import natural_order
+from posteval.core.starter.patterns import (
+    branches,
+    checkpoints_of,
+    glob_by_step,
+    glob_of_checkpoints,
+    glob_of_files,
+    in_order,
+)
+from posteval.core.store.sources import find, natural_order
 from posteval.core.training.files import STATE
 
 DEPTH = 5
 _RUN_COUNTERS = re.compile(r"(rank|gpu|shard|part|worker|step)[-_]?[0-9]+|(?<=/)[0-9]+(?=\.[a-z.]+$)")
+_TORCH_WEIGHTS = re.compile(r"^model_world_size_.*\.pt$|\.distcp$|model_states\.pt$|^pytorch_model.*\.bin$")
 _WEIGHTS = re.compile(r"\.(safetensors|onnx)$")
 
 
@@ -26,7 +34,6 @@ _WEIGHTS = re.compile(r"\.(safetensors|onnx)$")
 class Survey:
     root: Path
     """The folder that was looked in."""
-    has_base: bool
     checkpoints: list[Path] = field(default_factory=list)
     """In order."""
     model: str | None = None
@@ -41,8 +48,10 @@ class Survey:
     states: list[Path] = field(default_factory=list)
     """The last is the latest."""
     pairs: Path | None = None
-    apart: list[Path] = field(default_factory=list)
-    """Checkpoints with weights, where `checkpoints` are those of evaluation rollouts that lie elsewhere."""
+    unjoined: list[Path] = field(default_factory=list)
+    """Evaluation rollouts that lie apart from the weights, and whose paths show no step to join them by."""
+    unmerged: list[Path] = field(default_factory=list)
+    """The folders of steps whose weights are only in PyTorch's own files."""
     datasets: list[Path] = field(default_factory=list)
     """Files that have prompts and answers, but seem not to be rollouts."""
     others: list[Path] = field(default_factory=list)
@@ -67,14 +76,15 @@ class Survey:
         return [log for log in (self.training, self.shards) if log]
 
 
-def survey(folder: Path, fields: Mapping[str, str], ignore: tuple[Path, ...] = (), has_base: bool = False) -> Survey:
+def survey(folder: Path, fields: Mapping[str, str], ignore: tuple[Path, ...] = ()) -> Survey:
     """Raises InputError where there is nothing to evaluate, or a field can't be told."""
     if not folder.exists():
         raise InputError(f"{folder} does not exist.")
-    found = Survey(folder.parent if folder.is_file() else folder, has_base)
+    found = Survey(folder.parent if folder.is_file() else folder)
     files = [folder] if folder.is_file() else _sorted(_walk(folder, ignore))
     weights = [file for file in files if _WEIGHTS.search(file.name)]
     with_weights = _checkpoints_with(weights)
+    found.unmerged = _unmerged(files, with_weights)
     found.states = _states([file for file in files if file.name == STATE])
     sorted_files = sort_files(files, found.root, fields)
     logs = sorted(sorted_files.logs, key=_promise, reverse=True)
@@ -97,13 +107,16 @@ def survey(folder: Path, fields: Mapping[str, str], ignore: tuple[Path, ...] = (
         found.shards, found.training = found.training, None  # one step makes no curve
     for log in found.logs:
         require_clear(log.files[0], log.guess)
+        # With no rows to look at, every guess would be wrong.
+        if not log.sample and log.problem and not isinstance(log.problem, IncompleteError):
+            raise log.problem
     if found.training:
         _require_one_run(found.training)
 
-    _place_checkpoints(found, with_weights, weights)
     pairs = sorted(sorted_files.pairs, key=lambda file: named_split(file, found.root) != "eval")
     found.pairs = next(iter(pairs), None)
     found.others = [log.files[0] for log in logs if log not in found.logs] + pairs[1:]
+    _place_checkpoints(found, with_weights, weights)
     if not (found.checkpoints or found.training or found.states or found.pairs):
         raise sorted_files.unread or InputError(
             f"{folder} holds no rollouts ({', '.join(READERS)}, .eval), no weights (.safetensors, .onnx) and no "
@@ -122,7 +135,15 @@ def _walk(folder: Path, ignore: tuple[Path, ...]) -> Iterator[Path]:
             folders.clear()
             continue
         folders[:] = [name for name in folders if not name.startswith(".") and name not in ("wandb", "node_modules")]
+        folders[:] = [name for name in folders if not _is_an_alias(Path(parent, name))]
         yield from (file for name in names if not name.startswith(".") and (file := Path(parent, name)) not in ignore)
+
+
+def _is_an_alias(folder: Path) -> bool:
+    """Such as ms-swift's `last` and `best`, which link to checkpoints beside them."""
+    if not folder.is_symlink() or step_in(folder.name) is not None:
+        return False
+    return folder.resolve().parent == folder.parent.resolve()
 
 
 def _promise(log: Log) -> tuple[bool, bool, int]:
@@ -163,6 +184,12 @@ def _checkpoints_with(weights: list[Path]) -> list[Path]:
     return branches(folders) if folders else []
 
 
+def _unmerged(files: list[Path], with_weights: list[Path]) -> list[Path]:
+    readable = {step_in(checkpoint.name) for checkpoint in with_weights}
+    folders = dict.fromkeys(_stepped_folder(file) for file in files if _TORCH_WEIGHTS.search(file.name))
+    return [folder for folder in folders if folder and step_in(folder.name) not in readable]
+
+
 def _states(files: list[Path]) -> list[Path]:
     """Each checkpoint has the history so far. The copy beside them is written only when training ends."""
     return [file for file in files if LABELLED_STEP.search(file.parent.name)] or files
@@ -174,25 +201,22 @@ def _place_checkpoints(found: Survey, with_weights: list[Path], weights: list[Pa
         checkpoints, found.files = checkpoints_of(found.shards.files)
     found.checkpoints = in_order(checkpoints)
     models = {_model_in(checkpoint, weights) for checkpoint in checkpoints}
-    if models == {None}:
+    if models == {None} and with_weights:
         _join_by_step(found, in_order(with_weights), weights)
-    elif checkpoints:
+    elif models - {None}:
         found.model = next(filter(None, (_model_in(checkpoint, weights) for checkpoint in found.checkpoints[::-1])))
 
 
 def _join_by_step(found: Survey, with_weights: list[Path], weights: list[Path]) -> None:
-    """Weights and evaluation rollouts lie apart. Joined, only the steps that have weights are checkpoints."""
-    evaluated = {Checkpoint.at(str(path)).step for path in found.checkpoints}
-    saved = {Checkpoint.at(str(path)).step for path in with_weights}
-    if not with_weights or not found.glob or None in evaluated:
-        found.apart = with_weights
-        return
-    found.by_step = f"{STEP.join(found.glob.rsplit('*', 1))}/{found.files or ''}".rstrip("/")
-    has_step_0 = found.has_base or any(file.name == "adapter_model.safetensors" for file in weights)
-    if evaluated <= (saved | {0} if has_step_0 else saved):
-        found.checkpoints, found.model = with_weights, _model_in(with_weights[-1], weights)
-    else:
-        found.apart = with_weights
+    """Weights and evaluation rollouts lie apart. The run adds a checkpoint for each evaluated step without weights."""
+    if pattern := glob_by_step(found.checkpoints):
+        found.by_step = f"{pattern}/{found.files}" if found.files else pattern
+    joined = set(find(found.by_step.replace(STEP, "[0-9]*"))) if found.by_step else set()
+    if found.shards:
+        found.unjoined = [file for file in found.shards.files if str(file) not in joined]
+        found.shards.files = [file for file in found.shards.files if str(file) in joined]
+        found.shards = found.shards if found.shards.files else None
+    found.checkpoints, found.model = with_weights, _model_in(with_weights[-1], weights)
 
 
 def _model_in(checkpoint: Path, weights: list[Path]) -> str | None:

@@ -49,7 +49,7 @@ def _shards(proposal: Proposal, folder: Path) -> list[str]:
     if found.shards is None:
         return []
     files = [f"files = {_toml(found.files)}  # inside each checkpoint"] if found.files else []
-    if found.by_step and found.model:
+    if found.by_step:
         files = [f"files = {_glob(found.by_step, folder)}  # joined to the checkpoints by step"]
     breakdown = '# breakdown = ["FIELD"]  # rewards by task, by source, by any field'
     return ["[shards]  # evaluation rollouts", *files, *_reading(found.shards), breakdown]

@@ -75,19 +75,69 @@ def test_of_verls_two_folders_one_is_the_log_and_one_the_evaluation(tmp_path, tr
     assert {window["metrics"]["reward/score"]["value"] for window in summary["training"]["windows"]} == {0}
 
 
-@pytest.mark.parametrize("evaluated", [(5, 10), (5, 7, 10)])
-def test_weights_and_rollouts_that_lie_apart_are_joined_unless_that_loses_rollouts(tmp_path, evaluated):
+@pytest.mark.parametrize(
+    ("files", "pattern"),
+    [
+        (["val/0.jsonl", "val/7.jsonl", "val/10.jsonl"], "val/{step}.jsonl"),
+        (["val/v2-step007.jsonl"], "val/v2-step{step}.jsonl"),
+        (["out/step_5/eval.jsonl", "out/step_7/eval.jsonl"], "out/step_{step}/eval.jsonl"),
+    ],
+)
+def test_weights_and_rollouts_that_lie_apart_are_joined(tmp_path, files, pattern):
     for step in (5, 10, 15):
         write_jsonl(tmp_path / f"run/ckpt/global_step_{step}/actor/huggingface/model.safetensors", [])
-    for step in evaluated:
-        write_jsonl(tmp_path / f"run/val/{step}.jsonl", verl_dump(step, step))
+    (tmp_path / "run/out/step_6").mkdir(parents=True)  # a step that was not evaluated
+    for file in files:
+        write_jsonl(tmp_path / "run" / file, verl_dump(None, 1))
     settings = settings_for(tmp_path)
-    if 7 in evaluated:
-        assert (settings["checkpoints"]["glob"], "inference" in settings) == ("run/val/*.jsonl", False)
-        assert '/run/val/{step}.jsonl"' in " ".join(propose(tmp_path / "run").remarks.off)
-    else:
-        found = (settings["checkpoints"]["glob"], settings["shards"]["files"], settings["inference"]["model"])
-        assert found == ("run/ckpt/global_step_*", "run/val/{step}.jsonl", "actor/huggingface")
+    found = (settings["checkpoints"]["glob"], settings["shards"]["files"], settings["inference"]["model"])
+    assert found == ("run/ckpt/global_step_*", f"run/{pattern}", "actor/huggingface")
+    assert "Left out" not in " ".join(propose(tmp_path / "run").remarks.unknown)
+
+
+def test_rollouts_with_no_step_to_join_by_are_named(tmp_path):
+    write_jsonl(tmp_path / "run/checkpoint-5/model.safetensors", [])
+    for name in ("base", "step-5"):
+        write_jsonl(tmp_path / f"run/val/{name}.jsonl", verl_dump(None, 1))
+    assert settings_for(tmp_path)["shards"]["files"] == "run/val/step-{step}.jsonl"
+    assert "val/base.jsonl, with no step" in " ".join(propose(tmp_path / "run").remarks.unknown)
+
+
+def test_verls_sharded_weights_are_named_and_its_second_copy_of_the_score_is_not(tmp_path):
+    for step in (1, 2):
+        write_jsonl(tmp_path / f"run/global_step_{step}/actor/model_world_size_2_rank_0.pt", [])
+        write_jsonl(tmp_path / f"run/train/{step}.jsonl", verl_dump(step, 0))
+        write_jsonl(tmp_path / f"run/val/{step}.jsonl", [row | {"reward": step} for row in verl_dump(step, step)])
+    assert [reward["name"] for reward in settings_for(tmp_path)["rewards"]] == ["score"]
+    assert "The weights of 2 checkpoints" in " ".join(propose(tmp_path / "run").remarks.off)
+
+
+def test_a_link_to_the_last_checkpoint_is_no_checkpoint(tmp_path):
+    write_jsonl(tmp_path / "run/checkpoint-5/model.safetensors", [])
+    (tmp_path / "run/last").symlink_to("checkpoint-5")
+    assert settings_for(tmp_path)["checkpoints"]["glob"] == "run/checkpoint-*"
+
+
+def test_a_missing_base_model_is_not_called_the_baseline(tmp_path):
+    write_jsonl(tmp_path / "run/checkpoint-5/adapter_model.safetensors", [])
+    write_jsonl(tmp_path / "run/checkpoint-5/adapter_config.json", [{"base_model_name_or_path": "/gone/model"}])
+    assert "/gone/model, which is not there" in " ".join(propose(tmp_path / "run").remarks.unknown)
+    with pytest.raises(InputError, match="--base: /gone/too is neither"):
+        propose(tmp_path / "run", base="/gone/too")
+
+
+def test_a_training_log_with_no_steps_is_not_called_an_evaluation_in_silence(tmp_path):
+    write_jsonl(
+        tmp_path / "train_log.jsonl", [{"prompt": "q", "completion": "a", "reward": 1, "it": n} for n in (1, 2)]
+    )
+    assert "add --field step=FIELD" in " ".join(propose(tmp_path).remarks.unknown)
+    assert propose(tmp_path, {"step": "it"}).found.training
+
+
+def test_init_stops_at_a_log_that_it_cannot_read(tmp_path):
+    (tmp_path / "log.csv").write_text("step;prompt;completion;acc;advantage\n1;q;a;1;0,5\n1;q;b;0;-0,5\n")
+    with pytest.raises(InputError, match="line 2: advantage is '0,5'"):
+        propose(tmp_path)
 
 
 def test_prime_rls_splits_are_kept_apart_and_its_copies_left_out(tmp_path):

@@ -91,7 +91,7 @@ def test_verls_function_and_dataset_give_its_score_and_the_truth(tmp_path):
 
 def test_a_dataset_that_matches_no_prompt_is_named(trl_log, tmp_path):
     data = write_jsonl(tmp_path / "other.jsonl", [{"question": "Something else entirely?", "answer": "1"}])
-    assert "other.jsonl matches none of 2 prompts of completions_1.jsonl" in remarks_on(trl_log, data=data)
+    assert "other.jsonl matches none of 2 sampled prompts" in remarks_on(trl_log, data=data)
 
 
 def test_a_grader_that_would_never_pay_is_no_true_metric(tmp_path):
