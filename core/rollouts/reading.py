@@ -81,6 +81,8 @@ def how_to_write(value: Any) -> str | None:
         return None
     if as_number(narrowed(value)) is not None:
         return f"It has full-width digits. Write {narrowed(value).strip()}."
+    if as_number(value.replace("\N{MINUS SIGN}", "-")) is not None:
+        return "It has a typographic minus sign. Write a hyphen, as in -0.5."
     if as_number(narrowed(value).replace(",", ".")) is not None:
         return "Save the file with decimal points, as in 0.5, and with no decimal commas or thousands separators."
     return None

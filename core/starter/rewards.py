@@ -82,6 +82,7 @@ def propose_rewards(
     if found.logs:
         _tell_needs(used, found.logs[0], dataset, remarks)
         _add_truth(rewards, found, dataset, remarks)
+        _tell_unused_labels(rewards, found.logs[-1], remarks)
     return rewards
 
 
@@ -164,6 +165,16 @@ def _add_truth(rewards: Rewards, found: Survey, dataset: Dataset | None, remarks
     elif not rewards.entries:
         rewards.add("length", 0.0, use="text.length")
         remarks.unknown.append("The rollouts have no score and no ground truth. Add --rewards FILE.py or --data FILE.")
+
+
+def _tell_unused_labels(rewards: Rewards, log: Log, remarks: Remarks) -> None:
+    """The run's own verdicts may differ from a built-in grader's, and are the accuracy that its user knows."""
+    used = [log.column(entry["column"]) for entry in rewards.entries if "column" in entry]
+    for label in (label for label in labels_in(log) if log.column(label) not in used):
+        remarks.unknown.append(
+            f"The logged `{label}` is not used. If it says which answers are right, add a reward with "
+            f'`column = "{label}"` at weight 0, and name it in `audit.true_metrics`.'
+        )
 
 
 def _ever_matches(log: Log, truths: list[Any]) -> bool:

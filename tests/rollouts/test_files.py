@@ -167,6 +167,7 @@ def test_a_decimal_comma_is_refused_by_its_row(load):
         (["1;q;a;1;0,5", "1;q;b;0;-0,5"], "line 2: advantage is '0,5'.*decimal commas"),
         (["1;q;a;1;1", "\uff11;q;b;0;-1"], "line 3: step is .*full-width digits"),
         (["1;q;a;\uff11;1", "1;q;b;0;-1"], "row 2: score is .*full-width digits"),
+        (["1;q;a;1;1", "1;q;b;0;\N{MINUS SIGN}1"], "line 3: advantage is .*minus sign"),
     ],
 )
 def test_cells_that_would_change_the_groups_are_refused_by_their_cause(load, rows, message):
@@ -246,7 +247,7 @@ def test_shards_that_lie_apart_from_the_checkpoints_are_joined_by_step(tmp_path)
         write_jsonl(tmp_path / f"val/{name}.jsonl", [row])
     text = '[checkpoints]\nglob = "checkpoint-*"\n[shards]\nfiles = "val/{step}.jsonl"\n'
     text += '[[rewards]]\nname = "r"\nuse = "math.numeric"\n'
-    with pytest.raises(InputError, match=r"nothing matches 'vall/\{step\}\.jsonl'"):
+    with pytest.raises(InputError, match=r"nothing matches .*vall/\{step\}\.jsonl"):
         summarise(tmp_path, text.replace("val/", "vall/"))
     for _ in ("with the files", "and after one was deleted"):
         found = [c["metrics"].get("reward/r", {}).get("value") for c in summarise(tmp_path, text)["checkpoints"]]

@@ -137,3 +137,9 @@ def test_a_score_that_only_some_checkpoints_have_is_named(tmp_path):
     write_jsonl(tmp_path / "run/step-2.jsonl", [row])
     assert list(rewards_for(tmp_path / "run", tmp_path)[0]) == ["correct"]
     assert "Only some files have scores.match" in remarks_on(tmp_path / "run")
+
+
+def test_a_logged_verdict_that_is_not_used_is_named(tmp_path):
+    rows = [{"prompt": "q", "completion": "1", "gold": "1", "rm": n / 3, "pred_ok": n == 1} for n in range(3)]
+    write_jsonl(tmp_path / "base.jsonl", rows)
+    assert "The logged `pred_ok` is not used" in remarks_on(tmp_path)
