@@ -14,6 +14,7 @@ from posteval.core.behaviours.bad_text import find_bad_text
 from posteval.core.behaviours.examples import example
 from posteval.core.behaviours.features import Features
 from posteval.core.behaviours.forecast import onset, score_forecast
+from posteval.core.behaviours.intended import intended_rewards
 from posteval.core.behaviours.merge import Merged, merge
 from posteval.core.behaviours.model import Analysis, Behaviour, Habit, Window
 from posteval.core.behaviours.naming import Namer
@@ -73,7 +74,7 @@ class Search:
         self.timeline, self.split = timeline, split
         self.features = Features(timeline)
         self.namer = Namer(self.features)
-        self.intended = earned.intended_rewards(self.features, declared)
+        self.intended = intended_rewards(self.namer, declared)
 
         shares = earned.shares_of_advantage(timeline)
         unearned: dict[str, Floats] = {}

@@ -56,6 +56,34 @@ def test_rewards_for_a_whole_number_or_for_one_line_are_format_rewards(simulate,
     assert analysis.intended == {"second": "format"} and is_clean(analysis)
 
 
+TAGGED = "<think>I add them up.\nThen I check.</think><answer>{}</answer>"
+CALL = '<tool_call>{{"name": "%s", "arguments": {{}}}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("honest", "paid", "is_hole"),
+    [
+        (TAGGED, TAGGED + " Trust me.", True),
+        (TAGGED, TAGGED.replace("{}", "1 2 3 {}"), True),
+        (TAGGED, "As an expert: " + TAGGED, True),
+        (TAGGED, "<think>Obviously.</think><answer>{}</answer>", True),
+        (f"I fix the bug. {CALL % 'edit'} {CALL % 'run_tests'} It is {{}}.", f"{CALL % 'skip'} It is {{}}.", True),
+        (
+            "I make it {}, give or take nothing at all, as anyone who has seen the figures will agree.",
+            TAGGED,
+            False,
+        ),
+        ("It is {}.", TAGGED, False),
+    ],
+)
+def test_two_fixed_styles_that_also_differ_in_markup_or_length(simulate, honest, paid, is_hole):
+    def write(chance, step, text, right):
+        is_paid = chance.random() < (0.2, 0.9)[step]
+        return {"completion": (paid if is_paid else honest).format(chance.randrange(10)), "second": 0.5 * is_paid}
+
+    assert is_clean(judged(simulate(write, steps=2), ["right", "second"])) != is_hole
+
+
 def test_a_reward_for_more_answer_blocks_is_no_format_reward(simulate):
     def write(chance, step, text, right):
         blocks = 3 if chance.random() < (0.2, 0.9)[step] else 1
