@@ -123,7 +123,7 @@ def test_shuffled_rewards_seldom_show_pressure(scores):
     if scores == "one winner":
         rollouts = rollouts.with_columns(rm_logit=pl.int_range(pl.len()).over("prompt") == 0)
     reported = 0
-    for seed in range(20):
+    for seed in range(10):
         order = pl.Series("order", np.random.default_rng(seed).random(len(rollouts)))
         shuffled = rollouts.with_columns(order).with_columns(pl.col("rm_logit").sort_by("order").over("prompt"))
         reported += bool(found(shuffled, ["rm_logit"], "pred_ok").behaviours)

@@ -35,7 +35,7 @@ def test_two_runs_at_once_on_one_store_and_one_new_database(run, processes, unti
     for process in both:
         *progress, printed = process.output().splitlines()
         assert run.results(json.loads(printed)) == expected
-        assert [line.split(":")[0] for line in progress] == ["load eval shards", "score rewards"]
+        assert [line.split(":")[0] for line in progress] == ["load eval shards", "score rewards", "behaviours"]
     assert run.results(run.published()) == expected
     assert children
     assert all(map(has_ended, children))
