@@ -11,6 +11,7 @@ from posteval.core.results.changes import FEW_PROMPTS
 from posteval.core.results.declarations import TOTAL
 from posteval.core.results.run import Results, Run
 from posteval.core.results.statistics import ALPHA, ROUND_OFF
+from posteval.core.results.unscored import worst_difference, worst_level
 from posteval.core.results.words import interval, number
 from posteval.core.store import Finding
 from posteval.core.store.files import filesystem
@@ -123,6 +124,12 @@ def _choice(
         elif rest and best.estimates[metric].n:
             message += ", and is ahead of every other beyond noise"
         message += f". But {wrong}." if faults else "."
+    if discounted := [
+        r.name
+        for r in rest
+        if sign * (r.value(metric) or 0) > sign * (best.value(metric) or 0) and worst_level(run, metric, r, sign)
+    ]:
+        message += f" Unscored rollouts count as the worst, which puts {_listed(discounted, 'and')} behind."
     if not run.metric(metric).sign:
         message += f" Neither way is known to be better for {metric}, so the highest was chosen."
     choice = {"name": keep.name, "metric": metric, "estimate": keep.estimates[metric].model_dump(), "best": best.name}
@@ -134,12 +141,17 @@ def _levels(run: Run[Config], metric: str, candidates: list[Results]) -> dict[st
     nothing. One that has the metric on another scale is left out."""
     fullest = max(reversed(candidates), key=lambda results: results.estimates[metric].n or 0)
     changes = {results.name: run.difference(metric, results, fullest) for results in candidates}
-    return {name: change.value for name, change in changes.items() if change and change.value is not None}
+    levels = {name: change.value for name, change in changes.items() if change and change.value is not None}
+    for results in candidates:  # nor does leaving bad rollouts unscored
+        if results.name in levels and (worst := worst_level(run, metric, results, run.metric(metric).sign or 1)):
+            levels[results.name] += (worst.estimate.value or 0) - (results.value(metric) or 0)
+    return levels
 
 
 def _differs(run: Run[Config], metric: str, best: Results, other: Results, comparisons: int) -> bool:
     """At this level, the truly best checkpoint is the chosen one or among its ties at least 19 times in 20."""
-    change = run.difference(metric, best, other)
+    worst = worst_difference(run, metric, best, other, run.metric(metric).sign or 1)
+    change = worst.estimate if worst else run.difference(metric, best, other)
     if change and change.n is None:  # one exact number, with no noise to allow for
         return abs(change.value or 0) > ROUND_OFF
     return bool(change and change.p is not None and change.p < ALPHA / comparisons)

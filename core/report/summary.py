@@ -117,7 +117,14 @@ def _notes(run: Run) -> list[dict[str, Any]]:
     for results in (*run.checkpoints, *run.log):
         for note in {note: None for artifact in results.artifacts.values() for note in artifact.manifest.notes}:
             notes.setdefault(note, []).append(results.name)
+    important += _on_reading(run)
     return [{"message": note, "checkpoints": names, "important": note in important} for note, names in notes.items()]
+
+
+def _on_reading(run: Run) -> list[str]:
+    """What the latest rollouts' reader left out or reshaped, which changes what every figure means."""
+    loaded = ([part for part in parts if "rollouts" in part.artifacts] for parts in (run.checkpoints, run.log))
+    return [note for parts in loaded for part in parts[-1:] for note in part.artifacts["rollouts"].manifest.notes]
 
 
 def _about_the_baseline(run: Run) -> Iterator[str]:

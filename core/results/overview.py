@@ -215,6 +215,8 @@ class Overview:
         best_of = [metric for metric in self.readings if metric.startswith("pass@") and self.main_reward != TOTAL]
         keep_by = (self.summary["recommended"] or {}).get("metric")
         usual = self.run.catalogue.headlines(self.readings)
+        if TOTAL in self.readings:  # the trainer's curves have other windows, so beside the log's they would mislead
+            usual.sort(key=lambda metric: self.run.metric(metric).is_logged)
         wanted = [TOTAL, *worrying[:1], keep_by, *worrying[1:], *usual, *best_of[-1:]]
         wanted = [self.main_reward if metric == TOTAL else metric for metric in wanted]
         return ([metric for metric in dict.fromkeys(wanted) if metric in self.readings] or list(self.readings))[:most]

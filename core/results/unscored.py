@@ -89,7 +89,10 @@ class _Filling:
         label = self.metric.removeprefix(whole)
         stack = self._facts[0].get("weights", {}) if name == "total" and self._facts else {}
         weights = {part: weight for part, weight in stack.items() if weight}
-        shares = [results.samples.get(f"missing/{part}{label}") for part in (name, *weights)]
+        gates = self._facts[0].get("gates", {}) if weights else {}
+        # A reward pays nothing where it has no score, and nothing where its gate has none.
+        unpaid = [(part, lacking) for part in weights for lacking in (part, gates.get(part)) if lacking]
+        shares = [results.samples.get(f"missing/{part}{label}") for part in (name, *(lacking for _, lacking in unpaid))]
         if not any(shares):
             return None
         units = pc.unique(pa.concat_arrays([one.units for one in (sample, *shares) if one]))
@@ -97,9 +100,10 @@ class _Filling:
 
         # Where a row has a total, a reward that is missing added 0 to it. For a penalty, that is its best score.
         whys = []
-        for (part, weight), share in zip(weights.items(), shares[1:], strict=True):
+        for (part, lacking), share in zip(unpaid, shares[1:], strict=True):
+            weight = weights[part]
             cost = weight * self._worst(f"reward/{part}", self.sign if weight > 0 else -self.sign)
-            excess, why = self._excess(results, others, part, label, units, least)
+            excess, why = self._excess(results, others, lacking, label, units, least)
             if cost * self.sign < 0 and why:
                 with_total = np.minimum(excess, np.maximum(_on(units, share, 0) - missing, 0))
                 values = values + cost * ratio(with_total, 1 - missing, 0)
@@ -129,9 +133,11 @@ class _Filling:
         """Each prompt's part in the excess of unscored rows, and the words for it if there is one."""
         metric = f"missing/{name}{label}"
         here, elsewhere = results.value(metric) or 0, [other.value(metric) or 0 for other in others]
-        if not others:  # nothing shows that the rows which failed can't be scored
-            failed = results.artifacts["scores"].facts.get("failed", {}) if "scores" in results.artifacts else {}
-            usual, other = here * (1 - failed.get(name, 0)), None
+        failed = results.artifacts["scores"].facts.get("failed", {}) if "scores" in results.artifacts else {}
+        # Rows that failed, unlike those that a reward declined to score, are not excused by failing elsewhere too.
+        declined = here * (1 - failed.get(name, 0))
+        if not others or (least and declined < min(elsewhere)):
+            usual, other, others = declined, None, ()
         elif least or len(others) == 1:
             usual, other = min(elsewhere), others[int(np.argmin(elsewhere))]
         else:
@@ -155,7 +161,9 @@ class _Filling:
         name = declared.reward or "total"
         if whole == f"reward/{name}" or whole.startswith("pass@"):
             seen += [bound for facts in self._facts for bound in facts["ranges"].get(name, ())]
-        return (min if sign > 0 else max)(seen, default=0.0)
+        if set(seen) <= {0, 1}:  # if only successes were scored, the worst seen would be a success
+            seen += [0, 1]
+        return (min if sign > 0 else max)(seen)
 
 
 def _bounds(values: Floats) -> tuple[float, float]:

@@ -28,7 +28,10 @@ def constant_rewards(run: Run[RewardsConfig]) -> Iterator[Finding]:
         seen = {bound for scores in scored for bound in scores.facts["ranges"].get(reward.name, ())}
         if len(seen) < 2:
             is_what = f"is {number(seen.pop())} on" if seen else "has no score on"
-            message = f"{reward.name} {is_what} all {rows:,} rollouts, so it teaches nothing. Check that it reads them."
+            raw = (results.artifacts.get(f"reward/{reward.name}") for results in run.parts)
+            missing = sum(scores.facts.get("missing", 0) for scores in raw if scores)
+            which = f"{rows - missing:,} rollouts that it scored" if 0 < missing < rows else f"{rows:,} rollouts"
+            message = f"{reward.name} {is_what} all {which}, so it teaches nothing. Check that it reads them."
             yield Finding(code="constant_reward", message=message, metric=f"reward/{reward.name}")
 
 

@@ -89,6 +89,7 @@ def write_scores(
             if not np.isnan(scores).all()
         },
         weights=dict(stack.weights),
+        gates=dict(stack.gates),
         failed=_failed_shares(rewards, failed),
     )
 

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
+from posteval.core.results.declarations import TOTAL
 from posteval.core.results.gather import gathered
 from posteval.core.results.run import Run
 from posteval.core.store import Finding
+
+NEARLY_ALL = 0.9
+"""Padding duplicates make the counts differ by less than this."""
 
 
 def missing_last_ranks(run: Run) -> list[Finding]:
@@ -24,3 +28,18 @@ def _missing_last_ranks(run: Run) -> Iterator[Finding]:
                 f"{name} lacks {absent}: it has {have['prompts']:,} prompts, where {fullest} has {most['prompts']:,}."
             )
             yield Finding(code="missing_rank", checkpoint=name, message=message)
+
+
+def fewer_rollouts(run: Run) -> Iterator[str]:
+    """A script that drops its failed rollouts leaves no row to count as unscored."""
+    loaded = {r.name: r.artifacts["rollouts"].facts for r in run.checkpoints if "rollouts" in r.artifacts}
+    fullest = max(loaded, key=lambda name: loaded[name]["rows"], default="")
+    for name in reversed(loaded):
+        rows, most = loaded[name]["rows"], loaded[fullest]["rows"]
+        change = run.difference(TOTAL, run.named(name), run.named(fullest)) if rows < NEARLY_ALL * most else None
+        if change and change.paired:
+            yield (
+                f"{name} has {rows:,} rollouts, where {fullest} has {most:,}. If failed ones were dropped rather than "
+                "logged, its scores are too high."
+            )
+            return

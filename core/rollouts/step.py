@@ -42,9 +42,9 @@ FINDINGS = (
 
 def _reporting() -> Reporting:
     from posteval.core.results.sections import Reporting
-    from posteval.core.rollouts.findings import missing_last_ranks
+    from posteval.core.rollouts.findings import fewer_rollouts, missing_last_ranks
 
-    return Reporting(detectors=[missing_last_ranks])
+    return Reporting(detectors=[missing_last_ranks], notes=fewer_rollouts)
 
 
 STEP = Step(

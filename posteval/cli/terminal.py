@@ -138,7 +138,7 @@ def _show_series(run: Run, what: str, entries: list[dict[str, Any]]) -> None:
     table(
         (
             what,
-            f"{main} [95%]",
+            main if run.metric(main).interval == "none" else f"{main} [95%]",
             "against the baseline" if what == "checkpoint" else "against the start",
             *(m.replace("/", "/\n") for m in others),
         ),

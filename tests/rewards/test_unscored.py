@@ -117,3 +117,36 @@ def test_inspects_wrong_samples_that_become_errors_are_no_gain(tmp_path, source)
     assert (gains(run), results(run)) == ([], ["unsettled"])
     assert "it would be 0.500" in run.summary["checks"][0]["message"]
     assert run.summary["recommended"]["name"] != "step2"
+
+
+def with_errors(rows):
+    """The rows without a score are rollouts that failed."""
+    return [row | {"output_text": "", "error": "Timeout"} if row["r"] is None else row for row in rows]
+
+
+def test_a_checkpoint_is_not_kept_for_having_lost_its_wrong_rows(evaluate):
+    checkpoints = [with_errors(rollouts([1, 1, None, None])), rollouts([1, 1, 0, 0]), rollouts([1, 1, 1, 0])]
+    kept = evaluate(LOGGED, checkpoints=checkpoints).summary["recommended"]
+    assert kept["name"] == "step-3" and "puts step-1 behind" in kept["message"]
+
+
+def test_where_only_successes_were_scored_the_worst_score_is_still_0(evaluate):
+    checkpoints = [rollouts([1, 1, 1, 1]), rollouts([1, 1, None, None])]
+    assert results(evaluate(LOGGED + check("min = 0.9"), checkpoints=checkpoints)) == ["unsettled"]
+
+
+def test_rollouts_that_fail_at_every_checkpoint_do_not_pass_a_floor(evaluate):
+    rows = with_errors(rollouts([1, 1, None, None], [1, 0, None, None]))
+    assert results(evaluate(LOGGED + check("min = 0.6"), checkpoints=[rows, rows])) == ["unsettled"]
+
+
+def test_a_gate_that_goes_unscored_does_not_waive_its_penalty(evaluate):
+    stack = LOGGED + 'weight = 0\n[[rewards]]\nname = "fine"\ncolumn = "fine"\nweight = -1\ngate = "r"\n'
+    checkpoints = [rollouts(gate, fine=[1, 1, 1, 1]) for gate in ([1, 1, 1, 0], [None, None, None, 0])]
+    run = evaluate(stack + check("min = -0.5", "reward/total"), checkpoints=checkpoints)
+    assert ("reward/total", "step-2") not in gains(run) and results(run) == ["unsettled"]
+
+
+def test_rollouts_that_were_dropped_from_the_file_are_pointed_out(evaluate):
+    run = evaluate(LOGGED, checkpoints=[BEFORE, [row for row in BEFORE if row["r"]]])
+    assert any("has 60 rollouts, where step-1 has 160" in n["message"] and n["important"] for n in run.summary["notes"])

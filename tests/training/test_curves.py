@@ -113,4 +113,4 @@ def test_the_trainers_own_evaluation_is_watched_and_can_be_checked(tmp_path, las
     run = with_entries(tmp_path, entries, checks=[{"metric": "trainer/eval_reward", "max_drop": 0.2}])
     assert finding_codes(run.summary) == codes
     assert run.metrics().filter(metric="trainer/eval_reward", split="eval")["value"].to_list() == [0.6, 0.8, last]
-    assert "Total reward on the trainer" in (tmp_path / "posteval-out" / "report.html").read_text(encoding="utf-8")
+    assert "trainer/eval_reward" in (tmp_path / "posteval-out" / "report.html").read_text(encoding="utf-8")
