@@ -91,7 +91,7 @@ def test_a_schedule_waits_on_s3_too(run, upload):
     assert list(plan_sweep(run.config, Request(scheduled=True)).planner.waiting) == ["checkpoint-0"]
     run.save(10, ranks=1)
     upload(execution="quiet_seconds = 0")
-    assert list(plan_sweep(run.config, Request(scheduled=True)).backlog.by_checkpoint) == ["checkpoint-0"]
+    assert list(plan_sweep(run.config, Request(scheduled=True)).backlog.by_checkpoint) == ["checkpoint-0", None]
 
 
 def test_an_upload_without_its_manifest_is_no_artifact_and_gc_takes_it(run, s3, bucket, upload, processes):
