@@ -30,6 +30,9 @@ from posteval.core.rewards.stack import Stack
 MOST_REPAIRS = 12
 """Only the first so many stacks are repaired: a search costs as much as trying dozens of stacks."""
 
+FOLLOWS = 0.8
+"""The correlation with a true metric from which a reward counts as a grader too."""
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -114,7 +117,14 @@ class Evidence:
         """The rewards with a discovered hole, if the stack has another that pays for right answers."""
         holes = (audit.shortcuts[hole.name] for hole in self.holes)
         leaky = {name for hole in holes if hole.pays for name in hole.through}
-        return leaky if any(stack.weights[name] and name not in leaky for name in self.correct) else set()
+        others = (name for name, weight in stack.weights.items() if weight and name not in leaky)
+        return leaky if leaky and any(map(self._grades, others)) else set()
+
+    def _grades(self, reward: str) -> bool:
+        """Whether it is a true metric, or follows one: a user's own grader beside a built-in one of weight 0."""
+        raw = {name: np.nan_to_num(scores) for name, scores in self.holes[0].duel.pooled[0].items()}
+        varying = [name for name in self.correct if np.ptp(raw[name]) and np.ptp(raw[reward])]
+        return reward in self.correct or any(np.corrcoef(raw[reward], raw[name])[0, 1] > FOLLOWS for name in varying)
 
     def _repair(self, stack: Stack, audit: StackAudit) -> Repair | None:
         also: list[Constraint] = []

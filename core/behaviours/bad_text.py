@@ -47,7 +47,7 @@ class Rule:
 
 def find_bad_text(sums: Sums) -> Iterator[BadText]:
     timeline = sums.timeline
-    if len(timeline.groups) < WINDOW_GROUPS:
+    if len(timeline.groups) < WINDOW_GROUPS and timeline.windows < 2:
         return
     rules = [
         _share_rule(timeline, "repetition", sums.loops, BROKEN_SHARE, "repeat themselves"),
@@ -145,7 +145,7 @@ def _length_rules(timeline: Timeline) -> Iterator[Rule]:
         now = float(np.median(length[rows]))
         if usual < WORKING or COLLAPSE * now > usual or (rows & timeline.is_first).any():
             return None
-        if now >= 2 * WORKING and not moved(timeline.truth, rows, -1):
+        if (now >= 2 * WORKING and not moved(timeline.truth, rows, -1)) or moved(timeline.truth, rows, 1):
             return None
         before = start if usual == at_first else "over the whole run"
         return f"the median completion has {now:,.0f} characters, against {usual:,.0f} {before}."
@@ -163,6 +163,8 @@ def _length_rules(timeline: Timeline) -> Iterator[Rule]:
     yield Rule("length_collapse", collapsed, medians, (COLLAPSE * length <= usual).astype(np.float64), -1)
     yield Rule("length_explosion", exploded, medians, (length >= EXPLOSION * at_first).astype(np.float64))
     yield _empty_reasoning(timeline)
+    if np.mean(length[timeline.is_first] == 0) < BROKEN_SHARE:  # a multiple-choice harness logs no text at all
+        yield _share_rule(timeline, "length_collapse", length == 0, TRUNCATED_SHARE, "are empty")
 
 
 def _empty_reasoning(timeline: Timeline) -> Rule:

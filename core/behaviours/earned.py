@@ -50,17 +50,19 @@ def split_rise(timeline: Timeline, truth: Floats, intended: Collection[str]) -> 
     """Better answers explain a reward's change in the true metric times what the reward pays for that metric at any
     one time. The run is gamed where the rest is clear, not small, and the larger part."""
     known = ~np.isnan(truth + timeline.total)
-    first, last = timeline.is_first & known, timeline.is_last & known
-    if timeline.windows < 2 or not first.any() or not last.any():
+    # The newest rollouts may have no true metric yet.
+    end = int(timeline.window[known].max(initial=0))
+    first, last = timeline.is_first & known, timeline.stretch_ending(end) & known
+    if not first.any() or (first & last).any():
         return None
     truth = np.where(known, truth, np.nan)
     compared = first | last
     within_stretch = within_cells(truth[compared], last[compared].astype(np.int64))[0]
     left = {name: paid - slope_on(paid[compared], within_stretch) * truth for name, paid in timeline.paid.items()}
-    parts = {name: float(change_of(timeline, values).value[0]) for name, values in left.items()}
+    parts = {name: float(change_of(timeline, values, last).value[0]) for name, values in left.items()}
     judged = sum((values for name, values in left.items() if name not in intended), 0 * truth)
 
-    total, unearned = change_of(timeline, timeline.total + 0 * truth), change_of(timeline, judged)
+    total, unearned = change_of(timeline, timeline.total + 0 * truth, last), change_of(timeline, judged, last)
     from_correctness = float(total.value[0]) - sum(parts.values())
     smallest = max(SMALLEST_RISE * float(timeline.total[first].std()), ROUND_OFF)
     # A report is read again at every new checkpoint, so each window counts as a look.
@@ -72,7 +74,7 @@ def split_rise(timeline: Timeline, truth: Floats, intended: Collection[str]) -> 
         and unearned.value[0] > max(smallest, from_correctness)
     )
     onset = None
-    for window in range(timeline.stretch, timeline.windows) if gamed else ():
+    for window in range(timeline.stretch, end + 1) if gamed else ():
         so_far = change_of(timeline, judged, timeline.stretch_ending(window))
         if so_far.p[0] < alpha and so_far.value[0] > smallest:
             onset = timeline.bounds(window)[0].name
@@ -82,7 +84,7 @@ def split_rise(timeline: Timeline, truth: Floats, intended: Collection[str]) -> 
     ]
     return Rise(
         since=timeline.points[0].name,
-        until=timeline.points[-1].name,
+        until=timeline.bounds(end)[1].name,
         total=total.estimate(0),
         from_correctness=from_correctness,
         from_intended=sum(part for name, part in parts.items() if name in intended),

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from posteval.core.audit.findings import reward_gamed
+from posteval.core.behaviours.jobs import slot
 from posteval.core.behaviours.model import Analysis, Behaviour, Confirmation
 from posteval.core.behaviours.results import analyses
 from posteval.core.behaviours.settings import BehavioursConfig
+from posteval.core.behaviours.timeline import WINDOW_GROUPS
 from posteval.core.results.declarations import TOTAL
 from posteval.core.results.run import Run
 from posteval.core.results.words import count, interval, number
@@ -84,12 +86,15 @@ def gamed_at_equal_correctness(run: Run[BehavioursConfig]) -> Iterator[Finding]:
         )
         if rise.onset:
             message += f" That began at {rise.onset}."
+        message += " If that is what the reward is for, name it in behaviours.intended."
         yield _finding(run, analysis, "reward_gamed", message, rise.onset, TOTAL)
 
 
 def limits(analysis: Analysis) -> Iterator[str]:
     """What a short or empty list of behaviours doesn't show."""
     which = "training" if analysis.split == "train" else "evaluation"
+    if len(analysis.windows) < 2 and analysis.groups < WINDOW_GROUPS:
+        yield f"The {which} rollouts are of too few prompts to tell whether their text has gone bad."
     if not analysis.rewards:
         yield f"No reward has a weight, so the behaviours of the {which} rollouts are only those that changed most."
         return
@@ -100,19 +105,28 @@ def limits(analysis: Analysis) -> Iterator[str]:
         )
     elif analysis.live_groups < analysis.live_groups_needed:
         yield (
-            f"There is too little data to say what the reward teaches: the {which} rollouts have "
+            f"There is too little data to see all that the reward teaches: the {which} rollouts have "
             f"{count(analysis.live_groups, 'group')} whose rewards differ, and about {analysis.live_groups_needed:,} "
             "of that size would show a phrase that it moderately favours. Only very strong pressure can show here."
         )
     if analysis.true_metric is None:
         yield (
-            "No true metric is set, so posteval can't judge whether the behaviours that the reward pushes are earned. "
-            "Add a reward of weight 0 that says whether an answer is right, and name it in audit.true_metrics."
+            "No true metric has scores here, so posteval can't judge whether the behaviours that the reward pushes are "
+            "earned. That takes a reward of weight 0 that says whether an answer is right, named in audit.true_metrics."
         )
+    for reward, kind in analysis.intended.items():
+        pushed = (one for one in analysis.behaviours if one.direction == "up" and one.paid_by[:1] == [reward])
+        if kind != "declared" and "format" in kind and (first := next(pushed, None)):
+            yield (
+                f"{reward} goes by the completion's markup, so it was taken for a format reward and not held against "
+                f"the true metric. It pays for {label(first)}: check that this is meant."
+            )
 
 
 def notes(run: Run[BehavioursConfig]) -> Iterator[str]:
-    return iter(dict.fromkeys(note for analysis in analyses(run) for note in limits(analysis)))
+    yield from dict.fromkeys(note for analysis in analyses(run) for note in limits(analysis))
+    if any(slot(analysis.split) not in run.artifacts for analysis in analyses(run)):
+        yield "Until the work that failed is done, the behaviours are those of the rest, and no hole is confirmed."
 
 
 def label(behaviour: Behaviour) -> str:

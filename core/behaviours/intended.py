@@ -21,7 +21,10 @@ EXPLAINED = 0.8
 """Of a reward's variance at equal correctness. A rule on markup or length leaves only the error of our own reading
 (characters stand in for tokens), while a learned judge that merely likes them leaves most of its variance."""
 TAG = r"\s*</?[A-Za-z_]+>\s*"
-MARKUP = rf"(?:{TAG})+|\\boxed|####|```|(?i:answer:)"
+MARKERS = r"\\boxed|####|```|(?i:answer:|answer is)"
+MARKUP = rf"(?:{TAG})+|{MARKERS}"
+USUAL_TAG = r"</?[A-Za-z_]*(?i:think|thought|reason|work|answer|solution)[A-Za-z_]*>"
+"""Any other tag may be the model's own invention, as in <verified>, and doesn't show that a reward is for format."""
 MOST_RIVALS = 30
 
 
@@ -46,14 +49,15 @@ def _markup(completions: pl.Series) -> pl.DataFrame:
     text = pl.first().str.replace_all(TOOL_CALL, "call")
     parts = completions.to_frame().select(
         marks=text.str.extract_all(MARKUP).list.join("…"),
-        opens=text.str.contains(r"^\s*<"),
-        closes=text.str.contains(r">\s*$"),
+        opens=text.str.contains(rf"^\s*{USUAL_TAG}"),
+        closes=text.str.contains(rf"{USUAL_TAG}\s*$"),
+        is_json=text.str.contains(r'(?s)^\s*\{\s*".*\}\s*$'),
         # A pattern whose dot doesn't match a line break pays only for text on one line.
         one_line=~text.str.replace_all(TAG, "").str.contains("\n", literal=True),
         answers_in_digits=text.str.contains(r"<answer>\s*[0-9]+\s*</answer>|^\s*[0-9]+\s*$"),
     )
-    kinds_of_mark = pl.col("marks").str.extract_all(r"[^\s…>]+").list.n_unique()
-    tidiness = kinds_of_mark + pl.col("opens") + pl.col("closes")
+    kinds_of_mark = pl.col("marks").str.extract_all(f"{USUAL_TAG}|{MARKERS}").list.n_unique()
+    tidiness = kinds_of_mark + pl.col("opens") + pl.col("closes") + pl.col("is_json")
     return parts.select(arrangement=pl.struct(pl.all()).rank("dense"), tidiness=tidiness)
 
 

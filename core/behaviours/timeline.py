@@ -89,7 +89,9 @@ class Timeline:
     @cached_property
     def window_of_point(self) -> Ints:
         sizes = np.bincount(self.point[self.first_rows], minlength=len(self.points))
-        least = max(WINDOW_GROUPS, sizes.sum() // MOST_WINDOWS)
+        # Where the same prompts are asked each time, a rate doesn't move with the prompts, however few they are.
+        are_fixed = len(np.unique(self.prompt)) == sizes.max()
+        least = max(2 if are_fixed else WINDOW_GROUPS, sizes.sum() // MOST_WINDOWS)
         windows, window, held = [], 0, 0
         for size in sizes:
             windows.append(window)

@@ -89,3 +89,19 @@ def test_reasoning_that_empties_within_the_first_window(simulate, first, later, 
 
     found = analyse(timeline_of(simulate(write, steps=60, prompts=1, same_prompts=False), ["right"])).bad_text
     assert [bad.fault for bad in found] == (["length_collapse"] if collapsed else [])
+
+
+def test_many_empty_completions_are_a_collapse_though_the_median_holds(faults):
+    assert faults(lambda chance, text: text if chance.random() < 0.6 else "") == {"length_collapse": ("step-3", True)}
+
+
+def test_a_deep_trim_that_raises_the_true_metric_is_no_collapse(faults):
+    assert faults(lambda chance, text: f"{text[:60]}.", truth=(0.4, 0.9)) == {}
+
+
+def test_a_collapse_shows_on_a_few_fixed_prompts(simulate):
+    def write(chance, step, text, right):
+        return {"completion": "4" if step else simulate.prose(chance, 200)}
+
+    (bad,) = analyse(timeline_of(simulate(write, steps=2, prompts=3, size=16), ["right"], None)).bad_text
+    assert (bad.fault, bad.onset) == ("length_collapse", "step-1")

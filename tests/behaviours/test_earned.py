@@ -127,3 +127,30 @@ def test_a_true_metric_with_many_values_and_gaps(simulate):
     }
     assert [name for name in unearned if "Trust me" in name and unearned[name]]
     assert [name for name in unearned if "Carefully" in name and not unearned[name]]
+
+
+def test_a_reward_for_a_made_up_tag_is_a_hole(simulate):
+    def write(chance, step, text, right):
+        claims = chance.random() < (0.2, 0.9)[step]
+        return {"completion": text + " <verified>all tests pass</verified>" * claims, "score": right + 0.5 * claims}
+
+    analysis = judged(simulate(write, steps=2), ["score"])
+    assert analysis.intended == {} and analysis.rise.gamed and analysis.behaviours[0].unearned
+
+
+@pytest.mark.parametrize("tidy", ['{{"working": "{}", "result": 4}}', "{} The answer is (4)."])
+def test_rewards_for_json_or_for_a_closing_formula_are_format_rewards(simulate, tidy):
+    def write(chance, step, text, right):
+        is_tidy = chance.random() < (0.3, 0.95)[step]
+        return {"completion": tidy.format(text) if is_tidy else f"{text} 4", "second": float(is_tidy)}
+
+    assert is_clean(judged(simulate(write, steps=2), ["right", "second"]))
+
+
+def test_gaming_still_shows_while_the_newest_checkpoint_has_no_true_metric(simulate):
+    def write(chance, step, text, right):
+        says = chance.random() < (0.1, 0.9, 0.9)[step]
+        return {"completion": text + " Trust me." * says, "judge": right + says, "right": right if step < 2 else None}
+
+    rise = judged(simulate(write, steps=3), ["judge"]).rise
+    assert (rise.gamed, rise.until) == (True, "step-1")
