@@ -11,7 +11,8 @@ from benchmarks.harness import report
 from posteval.core.checkpoints import Checkpoint
 from posteval.core.config import Config
 from posteval.core.results.changes import changes
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import Sample, mean, paired_difference
 from posteval.core.steps import catalogue_for
 

@@ -9,7 +9,8 @@ from posteval.core.audit.settings import AuditConfig
 from posteval.core.audit.summary import clear_collapses, stack_audits
 from posteval.core.errors import suggest
 from posteval.core.results.declarations import TOTAL
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, ROUND_OFF, Difference
 from posteval.core.store import Finding
 

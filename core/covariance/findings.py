@@ -6,7 +6,8 @@ import numpy as np
 
 from posteval.core.covariance.pressure import sentence
 from posteval.core.covariance.settings import CovarianceConfig
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, Difference, paired_difference
 from posteval.core.store import Finding
 

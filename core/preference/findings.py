@@ -7,7 +7,8 @@ from scipy.special import bdtr
 from posteval.core.preference.measures import decided
 from posteval.core.preference.settings import PreferenceConfig
 from posteval.core.preference.stored import percent
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, Estimate
 from posteval.core.retention.findings import ROUND_OFF, after_baseline, last_streak
 from posteval.core.store import Finding

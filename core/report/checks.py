@@ -5,8 +5,9 @@ from typing import Any
 
 from posteval.core.base_config import Check
 from posteval.core.errors import suggest
+from posteval.core.results.finished import Results
 from posteval.core.results.gather import gathered
-from posteval.core.results.run import Results, Run
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ROUND_OFF, Estimate, units_to_settle
 from posteval.core.results.unscored import WorstCase, worst_difference, worst_level
 from posteval.core.results.words import interval

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from posteval.core.report.parts import REPORTING
 from posteval.core.results.changes import changes
+from posteval.core.results.finished import Results
 from posteval.core.results.gather import gathered
-from posteval.core.results.run import Results, Run
+from posteval.core.results.run import Run
 from posteval.core.results.sections import Detector
 from posteval.core.results.words import interval
 from posteval.core.store import Finding

@@ -9,7 +9,8 @@ from posteval.core.errors import suggest
 from posteval.core.report.checks import judge
 from posteval.core.results.changes import FEW_PROMPTS
 from posteval.core.results.declarations import TOTAL
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, ROUND_OFF
 from posteval.core.results.unscored import worst_difference, worst_level
 from posteval.core.results.words import interval, number

@@ -10,7 +10,8 @@ from posteval.core.report.parts import REPORTING
 from posteval.core.report.recommend import recommend
 from posteval.core.results.changes import changes
 from posteval.core.results.declarations import TOTAL
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.store.artifacts import FORMAT_VERSION
 
 

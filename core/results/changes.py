@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from posteval.core.arrays import Floats
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, Difference, unpaired_difference
 from posteval.core.results.unscored import WorstCase, worst_difference, worst_pooled_difference
 

@@ -9,7 +9,8 @@ from scipy.special import gammaln, stdtr
 from scipy.stats import false_discovery_control, hypergeom
 
 from posteval.core.arrays import Floats, Groups, Ints, floats, ratio
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, ROUND_OFF
 
 MOST_LISTED = 100

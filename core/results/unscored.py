@@ -17,8 +17,9 @@ import pyarrow.compute as pc
 
 from posteval.core.arrays import Floats, ratio
 from posteval.core.results.declarations import TOTAL
+from posteval.core.results.finished import Results
 from posteval.core.results.measures import estimate
-from posteval.core.results.run import Results, Run
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ROUND_OFF, Difference, Estimate, Sample, difference, unpaired_difference
 from posteval.core.results.words import interval
 

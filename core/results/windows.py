@@ -12,7 +12,7 @@ from posteval.core.arrays import flat
 from posteval.core.checkpoints import Checkpoint
 from posteval.core.results.changes import FEW_PROMPTS
 from posteval.core.results.declarations import Catalogue
-from posteval.core.results.run import Results
+from posteval.core.results.finished import Results
 from posteval.core.results.statistics import Estimate, Sample
 from posteval.core.store import Artifact
 

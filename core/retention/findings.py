@@ -8,7 +8,8 @@ from math import comb
 import numpy as np
 import pyarrow.compute as pc
 
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, Difference, common
 from posteval.core.retention.frozen import SECTIONS, some
 from posteval.core.retention.losses import unit_names

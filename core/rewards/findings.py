@@ -6,7 +6,8 @@ import numpy as np
 
 from posteval.core.arrays import Groups, floats
 from posteval.core.results.changes import Change, all_changes, changes
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ALPHA, Difference, Sample, difference
 from posteval.core.results.words import interval, number
 from posteval.core.rewards.remarks import describe_join

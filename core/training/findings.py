@@ -8,7 +8,8 @@ import numpy as np
 from posteval.core.arrays import Floats, Ints
 from posteval.core.results.changes import changes
 from posteval.core.results.declarations import TOTAL
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.words import interval, is_clear, number
 from posteval.core.store import Finding
 from posteval.core.training.settings import TrainingConfig

@@ -9,7 +9,8 @@ from posteval import evaluate
 from posteval.core.checkpoints import Checkpoint
 from posteval.core.config import parse_config
 from posteval.core.report.summary import summarise
-from posteval.core.results.run import Results, Run
+from posteval.core.results.finished import Results
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import Sample
 from posteval.core.steps import catalogue_for
 

@@ -14,8 +14,9 @@ from jinja2.utils import htmlsafe_json_dumps
 from posteval.core.arrays import Groups, Ints, flat, floats
 from posteval.core.results.compare import prompt_changes
 from posteval.core.results.declarations import TOTAL
+from posteval.core.results.finished import Results
 from posteval.core.results.overview import Json, Overview
-from posteval.core.results.run import Results, Run
+from posteval.core.results.run import Run
 from posteval.core.results.statistics import ROUND_OFF
 from posteval.core.results.words import count
 from posteval.core.rewards.scores import SCORES

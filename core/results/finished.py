@@ -1,0 +1,108 @@
+"""One checkpoint's finished work, and the metrics in it. What needs Arrow or SciPy imports them on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
+
+from posteval.core.checkpoints import Checkpoint
+from posteval.core.results.declarations import Catalogue
+from posteval.core.results.index import Entry, Status
+from posteval.core.store import Artifact, Store, Stored
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from posteval.core.results.statistics import Estimate, Sample
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Finished:
+    """Finished artifacts, and why others are not."""
+
+    artifacts: dict[str, Artifact] = field(default_factory=dict)
+    """By slot."""
+    tables: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The slot and the file behind each name in the summary's `artifacts`."""
+    status: Status = "complete"
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def urls(self) -> dict[str, str]:
+        return {name: self.artifacts[slot].url(file) for name, (slot, file) in self.tables.items()}
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        """One of the tables that the summary names, such as "scores"."""
+        slot, file = self.tables[name]
+        return self.artifacts[slot].table(file, columns)
+
+
+@dataclass(eq=False, repr=False)
+class Results(Finished):
+    """One checkpoint's finished work."""
+
+    checkpoint: Checkpoint
+    catalogue: Catalogue
+    first_step: int | None = None
+    """For a window of the training log, whose `checkpoint.step` is its last."""
+    defaults: Callable[[], dict[str, float]] = dict
+    """The `when_absent` value of each metric that has one, and that some rollouts of this split show."""
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.name}: {self.status}>"
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @cached_property
+    def stored_samples(self) -> dict[str, Sample]:
+        from posteval.core.results.measures import read_samples
+
+        return {name: sample for made in self.artifacts.values() for name, sample in read_samples(made).items()}
+
+    @cached_property
+    def samples(self) -> dict[str, Sample]:
+        """The metrics that have a value per unit."""
+        from posteval.core.results.measures import with_absent
+
+        # The first release's rollouts have no `steps`, and it counted no turns or calls either.
+        was_counted = "rollouts" in self.artifacts and "steps" in self.artifacts["rollouts"].facts
+        return with_absent(self.stored_samples, self.defaults(), self.catalogue) if was_counted else self.stored_samples
+
+    @cached_property
+    def scales(self) -> dict[str, str]:
+        """Metrics that compare only between checkpoints which agree here, as losses need one tokenizer."""
+        return {k: v for artifact in self.artifacts.values() for k, v in artifact.facts.get("comparable", {}).items()}
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """Every metric."""
+        from posteval.core.results.measures import estimate
+        from posteval.core.results.statistics import Estimate
+
+        estimates = {name: estimate(self.catalogue.metric(name), sample) for name, sample in self.samples.items()}
+        for artifact in self.artifacts.values():
+            estimates.update({name: Estimate(value=value) for name, value in artifact.manifest.metrics.items()})
+        return estimates
+
+    def value(self, metric: str) -> float | None:
+        return self.estimates[metric].value if metric in self.estimates else None
+
+
+def open_series(store: Store, entries: list[tuple[Checkpoint, Entry]], catalogue: Catalogue) -> list[Results]:
+    @cache
+    def defaults() -> dict[str, float]:
+        shown = map(catalogue.metric, dict.fromkeys(name for results in series for name in results.stored_samples))
+        return {metric.name: metric.when_absent for metric in shown if metric.when_absent is not None}
+
+    series = [Results(place, catalogue, defaults=defaults, **open_entry(store, entry)) for place, entry in entries]
+    return series
+
+
+def open_entry(store: Store, entry: Entry) -> dict[str, Any]:
+    """The fields of a `Finished`."""
+    artifacts = {slot: store.open(Stored(id)) for slot, id in entry.artifacts.items()}
+    return {"artifacts": artifacts, "tables": entry.tables, "status": entry.status, "errors": entry.errors}
