@@ -107,3 +107,12 @@ def test_training_logs_of_one_model_under_ten_optimisers(tmp_path, name, causes)
     )
     assert warnings(run) & causes if causes else not warnings(run)
     assert {entry["split"] for entry in run.summary["findings"] + run.summary["behaviours"]} == {"train"}
+
+
+def test_trls_healthy_log_has_no_warning_and_shows_that_working_pays(tmp_path):
+    log = {"files": public_data("trl-completions") / "*.parquet"}
+    run = posteval.evaluate(
+        {"store": tmp_path, "training": log, "rewards": [{"name": "r", "column": "correctness_reward"}]}
+    )
+    assert not warnings(run)
+    assert "=" in run.summary["behaviours"][0]["phrases"][0]
