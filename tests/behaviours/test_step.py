@@ -67,6 +67,12 @@ def test_a_hole_is_found_confirmed_and_repaired(evaluate, tmp_path):
     assert "<mark>This is certified &lt;img src=x&gt;" in page and "<img src=x" not in page
 
 
+def test_the_repair_lowers_the_leaky_reward_where_the_users_own_grader_remains(evaluate):
+    own = {"name": "own", "use": "graders.py:anywhere"}
+    repair = evaluate(rewards=(RIGHT | {"weight": 0}, own), audit={}).summary["audit"]["current"]["repair"]
+    assert list(repair["weights"]) == ["extra"] and repair["weights"]["extra"] < 0.1
+
+
 def test_with_no_true_metric_it_says_what_it_cannot_judge(evaluate):
     run = evaluate(audit={"true_metrics": []}, behaviours={"confirm": False})
     first = run.summary["behaviours"][0]
