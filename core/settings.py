@@ -13,7 +13,7 @@ Better = Literal["higher", "lower", "neither"]
 class Section(BaseModel):
     """Immutable settings that refuse a key they don't know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

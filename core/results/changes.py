@@ -7,6 +7,7 @@ changes shows a fall less than one time in twenty.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -44,14 +45,20 @@ class Change:
         }
 
 
+_FOUND: WeakKeyDictionary[Run, list[Change]] = WeakKeyDictionary()
+
+
 def changes(run: Run) -> list[Change]:
     """Those that are settled."""
     return [change for change in all_changes(run) if not change.doubt]
 
 
 def all_changes(run: Run) -> list[Change]:
-    watched = run.catalogue.watched
-    return [change for metric in watched for change in changes_of(run, metric.name, metric.sign, ALPHA / len(watched))]
+    """Several detectors ask, so they are searched for once."""
+    if run not in _FOUND:
+        watched = run.catalogue.watched
+        _FOUND[run] = [c for metric in watched for c in changes_of(run, metric.name, metric.sign, ALPHA / len(watched))]
+    return _FOUND[run]
 
 
 def changes_of(run: Run, metric: str, sign: int, alpha: float) -> Iterator[Change]:

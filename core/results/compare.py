@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import gammaln, stdtr
-from scipy.stats import false_discovery_control, hypergeom
 
 from posteval.core.arrays import Floats, Groups, Ints, floats, ratio
 from posteval.core.results.finished import Results
@@ -41,6 +40,8 @@ def prompt_changes(before: Results, after: Results, reward: str = "total") -> pa
     The test is Fisher's exact one for a reward of 0 or 1, and Welch's otherwise. `beyond_noise` holds the false
     discovery rate over prompts to 5%. With one rollout a prompt, no single prompt can be beyond noise.
     """
+    from scipy.stats import false_discovery_control  # slow to import, and a log with new prompts never needs it
+
     tables = [results.table("scores", ["sample_id", reward]) for results in (before, after)]
     both = pa.concat_tables(tables)
     groups, scores = Groups.of(both["sample_id"]), floats(both[reward])
@@ -61,6 +62,8 @@ def prompt_changes(before: Results, after: Results, reward: str = "total") -> pa
 
 def _fisher(right0: Floats, n0: Ints, right1: Floats, n1: Ints) -> Floats:
     """Twice the smaller tail. Few tables are distinct, so each is worked out once."""
+    from scipy.stats import hypergeom
+
     tables, which = np.unique(np.column_stack([right1, n0 + n1, right0 + right1, n1]), axis=0, return_inverse=True)
     k, *shape = tables.T
     return np.minimum(1, 2 * np.minimum(hypergeom.cdf(k, *shape), hypergeom.sf(k - 1, *shape)))[which]

@@ -1,6 +1,7 @@
 """Means, differences and their 95% intervals. The unit is the prompt (or section, or pair), never the rollout."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil, isfinite, sqrt
 
 import numpy as np
@@ -44,6 +45,11 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    @cached_property
+    def few_units(self) -> frozenset[str] | None:
+        """For a sample so small that a set is quicker than Arrow. A log has thousands of those to compare."""
+        return frozenset(self.units.to_pylist()) if len(self) <= 32 else None
 
     def take(self, rows: Ints) -> "Sample":
         weights = None if self.weights is None else self.weights[rows]
@@ -131,9 +137,10 @@ def difference(after: Sample, before: Sample, *, always_paired: bool = False) ->
 
     Two training batches have a few prompts in common by chance, and those alone would miss a collapse of the rest.
     """
-    a, b = common(after, before)
-    if len(a) and (always_paired or len(a) >= MOSTLY_SHARED * min(len(after), len(before))):
-        return paired_difference(a.pseudo_values(), b.pseudo_values())
+    if not (after.few_units and before.few_units and after.few_units.isdisjoint(before.few_units)):
+        a, b = common(after, before)
+        if len(a) and (always_paired or len(a) >= MOSTLY_SHARED * min(len(after), len(before))):
+            return paired_difference(a.pseudo_values(), b.pseudo_values())
     return unpaired_difference(after.pseudo_values(), before.pseudo_values())
 
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from posteval.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -53,10 +51,14 @@ class Stack:
 
     def paid(self, raw: Mapping[str, Floats]) -> dict[str, Floats]:
         """What each reward adds to the total. A missing score adds 0."""
+        import numpy as np  # planning makes stacks too, and needn't wait for it
+
         return {name: self.weights[name] * np.nan_to_num(scores) for name, scores in self.gated(raw).items()}
 
     def total(self, raw: Mapping[str, Floats]) -> Floats:
         """The weighted, gated sum; NaN on a row where every reward that has a weight is missing."""
+        import numpy as np
+
         counted = [name for name, weight in self.weights.items() if weight] or list(self.weights)
         unscored = np.all([np.isnan(raw[name]) for name in counted], axis=0)
         return np.where(unscored, np.nan, sum(self.paid(raw).values()))

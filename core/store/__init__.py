@@ -227,7 +227,11 @@ def _manifest(job: Job, draft: Draft, seconds: float) -> Manifest:
         key=job.key,
         inputs=job.inputs,
         files={file.name: file.stat().st_size for file in files},
-        rows={file.name: pq.read_metadata(file).num_rows for file in files if file.suffix == ".parquet"},
+        rows={
+            file.name: draft.rows.get(file.name) or pq.read_metadata(file).num_rows
+            for file in files
+            if file.suffix == ".parquet"
+        },
         facts=draft.facts,
         metrics=draft.metrics,
         findings=draft.findings,

@@ -98,6 +98,8 @@ class Draft:
     """These name no checkpoint: two checkpoints with the same content share one artifact."""
     notes: list[str] = field(default_factory=list)
     """What the reader should know, but needn't worry about."""
+    rows: dict[str, int] = field(default_factory=dict)
+    """Of the tables that went through `write_table`."""
 
     def path(self, name: str) -> Path:
         return self.folder / name
@@ -106,6 +108,7 @@ class Draft:
         import pyarrow.parquet as pq
 
         pq.write_table(table, self.path(name), use_dictionary=False)
+        self.rows[name] = len(table)
 
     def write_measures(
         self, name: str, units: Column, values: Mapping[str, Floats], weights: Floats | None = None

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.progress import Progress
 
 from posteval.cli.running import evaluate_and_show
 from posteval.cli.terminal import err, out, say, table
@@ -71,6 +70,7 @@ def demo(
 def _training(title: str, steps: int) -> Iterator[Callable[[], None]]:
     """A progress bar, and one thread: so small a model gains nothing from more, and they would change its round-off."""
     import torch
+    from rich.progress import Progress
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -14,11 +14,9 @@ from threading import Lock
 from typing import Any, NoReturn
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from posteval.cli.terminal import err, print_json, say, show_errors, show_summary
 from posteval.core.config import Config
-from posteval.core.engine.in_process import run_in_process
 from posteval.core.engine.requests import Request
 from posteval.core.engine.sweep import Sweep, begin_sweep
 from posteval.core.engine.work import STEP_TITLES, on_settled
@@ -44,6 +42,8 @@ def carry_out(config: Path, request: Request, *, in_process: bool = False, write
         if not sweep.backlog.jobs:
             return sweep.finish()
         if in_process:
+            from posteval.core.engine.in_process import run_in_process
+
             with _progress(sweep.backlog.jobs):
                 return run_in_process(sweep)
         _run_flow(sweep, request)
@@ -104,6 +104,7 @@ def _import_ahead(sweep: Sweep) -> None:
     finally:
         gc.freeze()
         gc.enable()
+        gc.set_threshold(50_000)  # a long run holds many small results, and each collection walks them all
 
 
 def _quieten_prefect() -> None:
@@ -119,6 +120,8 @@ def _quieten_prefect() -> None:
 @contextmanager
 def _progress(jobs: list[Job]) -> Iterator[None]:
     """A bar for each step; or, into a pipe or a log, a line as each step ends and at each tenth of a long one."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
     totals, done = Counter(job.step for job in jobs), Counter[str]()
     titles = STEP_TITLES | {step: step for step in totals if step not in STEP_TITLES}
     left, lock = {job.id for job in jobs}, Lock()
