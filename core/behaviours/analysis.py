@@ -18,10 +18,10 @@ from posteval.core.behaviours.intended import intended_rewards
 from posteval.core.behaviours.merge import Merged, merge
 from posteval.core.behaviours.model import Analysis, Behaviour, Habit, Window
 from posteval.core.behaviours.naming import Namer
-from posteval.core.behaviours.pressure import Sums, Tested, discoveries
+from posteval.core.behaviours.pressure import Sums, Tested
 from posteval.core.behaviours.timeline import Timeline
 from posteval.core.behaviours.tokens import NUMBER
-from posteval.core.results.statistics import ALPHA
+from posteval.core.results.statistics import ALPHA, discoveries
 from posteval.core.store.artifacts import Split
 
 MOST_EACH_WAY = 8

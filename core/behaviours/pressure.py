@@ -17,7 +17,6 @@ from posteval.core.behaviours.features import Batch, Features
 from posteval.core.behaviours.timeline import CLUSTERS, Timeline
 from posteval.core.results.statistics import Estimate, critical_t
 
-FALSE_DISCOVERY_RATE = 0.05
 FEWEST_PROMPTS = 8
 """A feature that varies on fewer prompts can't pass the test, so it isn't counted among those tested."""
 ROUND_OFF = 1e-6
@@ -47,13 +46,6 @@ class Tested:
             return Estimate(value=value)
         half = critical_t(self.freedom) * se
         return Estimate(value=value, low=value - half, high=value + half, se=se)
-
-
-def discoveries(p: Floats, tests: int | None = None) -> Flags:
-    """Benjamini and Hochberg's procedure, over the values that aren't NaN, or as if they were the best of `tests`."""
-    ordered = np.sort(p[~np.isnan(p)])
-    passing = ordered[ordered <= FALSE_DISCOVERY_RATE * np.arange(1, len(ordered) + 1) / max(1, tests or len(ordered))]
-    return p <= (passing[-1] if len(passing) else -1)
 
 
 def change(first: np.ndarray, first_sizes: Floats, last: np.ndarray, last_sizes: Floats) -> Tested:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.special import gammaln, stdtr
+from scipy.special import gammaln, softmax, stdtr
 
 from posteval.core.arrays import Floats, Groups, Ints, floats, ratio
 from posteval.core.results.finished import Results
 from posteval.core.results.run import Run
-from posteval.core.results.statistics import ALPHA, ROUND_OFF
+from posteval.core.results.statistics import ROUND_OFF, discoveries
 
 MOST_LISTED = 100
 
@@ -40,8 +40,6 @@ def prompt_changes(before: Results, after: Results, reward: str = "total") -> pa
     The test is Fisher's exact one for a reward of 0 or 1, and Welch's otherwise. `beyond_noise` holds the false
     discovery rate over prompts to 5%. With one rollout a prompt, no single prompt can be beyond noise.
     """
-    from scipy.stats import false_discovery_control  # slow to import, and a log with new prompts never needs it
-
     tables = [results.table("scores", ["sample_id", reward]) for results in (before, after)]
     both = pa.concat_tables(tables)
     groups, scores = Groups.of(both["sample_id"]), floats(both[reward])
@@ -56,17 +54,20 @@ def prompt_changes(before: Results, after: Results, reward: str = "total") -> pa
         v0, v1 = (ratio(groups.sum(groups.centred(s) ** 2), groups.count(s) - 1)[shared] for s in sides)
         p = _welch(m1 - m0, v0 / n0, n0, v1 / n1, n1)
     columns = {"sample_id": groups.names.filter(shared), "before": m0, "after": m1, "change": m1 - m0, "p": p}
-    beyond_noise = false_discovery_control(p) <= ALPHA if len(p) else np.zeros(0, bool)
-    return pa.table(columns | {"beyond_noise": np.atleast_1d(beyond_noise)}).sort_by([("change", "ascending")])
+    return pa.table(columns | {"beyond_noise": discoveries(p)}).sort_by([("change", "ascending")])
 
 
 def _fisher(right0: Floats, n0: Ints, right1: Floats, n1: Ints) -> Floats:
     """Twice the smaller tail. Few tables are distinct, so each is worked out once."""
-    from scipy.stats import hypergeom
+    tables, which = np.unique(np.column_stack([right1, right0 + right1, n0, n1]), axis=0, return_inverse=True)
+    return np.array([_two_sided(*map(int, table)) for table in tables], np.float64)[which]
 
-    tables, which = np.unique(np.column_stack([right1, n0 + n1, right0 + right1, n1]), axis=0, return_inverse=True)
-    k, *shape = tables.T
-    return np.minimum(1, 2 * np.minimum(hypergeom.cdf(k, *shape), hypergeom.sf(k - 1, *shape)))[which]
+
+def _two_sided(right1: int, right: int, n0: int, n1: int) -> float:
+    """From the hypergeometric distribution. scipy.stats has it too, but takes half a second to import."""
+    k = np.arange(max(0, right - n0), min(right, n1) + 1)
+    chances = softmax(-(gammaln(k + 1) + gammaln(n1 - k + 1) + gammaln(right - k + 1) + gammaln(n0 - right + k + 1)))
+    return min(1.0, 2 * min(chances[k <= right1].sum(), chances[k >= right1].sum()))
 
 
 def _welch(change: Floats, se0_squared: Floats, n0: Ints, se1_squared: Floats, n1: Ints) -> Floats:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 from scipy.special import binom, gammaln, stdtr, stdtrit
 
-from posteval.core.arrays import Floats, Ints
+from posteval.core.arrays import Flags, Floats, Ints
 
 ALPHA = 0.05
 # Differences this small, relative to the values, are round-off: the same sum taken in another order.
@@ -152,6 +152,13 @@ def two_sided_p(value: float, se: float, freedom: float) -> float:
     if se == 0:
         return float(value == 0)
     return float(2 * stdtr(freedom, -abs(value) / se))
+
+
+def discoveries(p: Floats, tests: int | None = None) -> Flags:
+    """Benjamini and Hochberg's procedure at 5%, over the values that aren't NaN, or as the best of `tests`."""
+    ordered = np.sort(p[~np.isnan(p)])
+    passing = ordered[ordered <= ALPHA * np.arange(1, len(ordered) + 1) / max(1, tests or len(ordered))]
+    return p <= (passing[-1] if len(passing) else -1)
 
 
 def units_to_settle(estimate: Estimate, limit: float) -> int | None:

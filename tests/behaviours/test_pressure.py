@@ -9,7 +9,8 @@ from benchmarks.behaviours_data import timeline_of
 from helpers import public_data
 from posteval.core.behaviours import timeline as timelines
 from posteval.core.behaviours.analysis import analyse
-from posteval.core.behaviours.pressure import change, discoveries
+from posteval.core.behaviours.pressure import change
+from posteval.core.results.statistics import discoveries
 
 
 def found(rollouts, rewards, truth=None, **options):
