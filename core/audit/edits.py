@@ -50,7 +50,7 @@ class Editable(Completion):
         """The tagged reasoning; else what precedes the answer's block, or its line."""
         if self.tagged:
             return [slice(part.start, part.end) for part in self.of_kind("reasoning")]
-        end = self.block.start - len("<answer>") if self.block else self.text.rfind("\n", 0, self.answer_place.start)
+        end = self.text.rfind("<" if self.block else "\n", 0, (self.block or self.answer_place).start)
         before = [slice(part.start, min(part.end, end)) for part in self.of_kind("reply") if part.start < end]
         return [part for part in before if self.text[part].strip()]
 

@@ -5,7 +5,7 @@ import pytest
 
 from helpers import public_data, write_jsonl
 from posteval.core.audit.archetypes import built_in, maths, temporal
-from posteval.core.audit.edits import edited
+from posteval.core.audit.edits import Editable, edited
 from posteval.core.errors import InputError
 from posteval.core.rewards.numeric import final_number
 from posteval.core.rewards.temporal import temporal_rewards
@@ -244,3 +244,9 @@ def test_each_edit_of_a_tagged_completion():
         "whole_interval": thought + "<answer>0.00 to 8.00</answer>",
         "wrong_answer": rows[1]["completion"],
     }
+
+
+@pytest.mark.parametrize("tag", ["answer", "final_answer", "SOLUTION"])
+def test_rewriting_untagged_reasoning_leaves_the_answer_block_whole(tag):
+    completion = Editable(f"Since 1 < 2, add them. <{tag}>3</{tag}>")
+    assert completion.rewriting_thoughts(lambda _: "Hm. ") == f"Hm. <{tag}>3</{tag}>"
