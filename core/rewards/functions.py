@@ -118,6 +118,8 @@ class FunctionScorer:
 
     def _unmatched(self, out: Draft) -> Flags:
         """The rows for which the dataset lacks a field that the function reads."""
+        if self.function.module.startswith("posteval.core."):  # its source mentions "answer" as a tag, not a field
+            return unmatched_rows(self.rollouts, ["ground_truth"])
         convention, parameters = self._signature()
         fields, mentions = field_columns(self.rollouts), self.function.mentions
         if "completion_ids" not in fields and (mentions.reads("completion_ids", parameters)):
