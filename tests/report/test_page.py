@@ -21,7 +21,8 @@ def text(found):
 
 def test_only_configured_steps_have_a_section(report, everything):
     assert sections(report({0: {"score": BASE}, 1: {"score": BASE}})) == ["rewards", "prompts", "behaviours", "data"]
-    assert sections(everything) == ["rewards", "prompts", "signal", "audit", "drift", "retention", "checks", "data"]
+    configured = ["signal", "audit", "drift", "retention", "checks"]
+    assert sections(everything) == ["rewards", "prompts", "behaviours", *configured, "data"]
 
 
 def test_every_link_has_a_target_and_every_metric_a_place(everything):
