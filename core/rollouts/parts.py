@@ -4,12 +4,13 @@ Parsing JSON holds the interpreter, so large shards are shared with other proces
 makes its folder first. These are plain subprocesses, since Dask's daemonic workers bar multiprocessing.
 """
 
+import gc
 import pickle
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,7 +58,8 @@ class Reader:
 
     def read(self, shard: Source, folder: Path) -> tuple[Reading, list[Part]]:
         reading = Reading()
-        return reading, list(self._kept(read_shard(shard, self.settings, self.joined, reading), folder))
+        with _collector_paused():
+            return reading, list(self._kept(read_shard(shard, self.settings, self.joined, reading), folder))
 
     def _kept(self, tables: Iterable[pa.Table], folder: Path) -> Iterator[Part]:
         for number, table in enumerate(tables):
@@ -83,6 +85,18 @@ def read_shards(
                 read |= pickle.loads(answer)
     # What another process failed to read is read here, where its error can be told.
     return [read.get(index) or reader.read(shard, folder / str(index)) for index, shard in enumerate(shards)]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsed records are many and hold no cycles, so looking for cycles among them only costs time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _read_unclaimed(

@@ -1,5 +1,6 @@
 """Files as people save them, and as they go wrong."""
 
+import gc
 import gzip
 import json
 import time
@@ -253,3 +254,9 @@ def test_shards_that_lie_apart_from_the_checkpoints_are_joined_by_step(tmp_path)
         found = [c["metrics"].get("reward/r", {}).get("value") for c in summarise(tmp_path, text)["checkpoints"]]
         assert found == [1, None, 0]
         (tmp_path / "val/001.jsonl").unlink(missing_ok=True)
+
+
+def test_the_garbage_collector_runs_again_after_a_file_that_failed(load):
+    with pytest.raises(InputError):
+        load({"a.jsonl": lines(ROWS) + "not json\n"})
+    assert gc.isenabled()
