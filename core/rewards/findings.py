@@ -60,7 +60,7 @@ def unused_dataset(run: Run[RewardsConfig]) -> Iterator[Finding]:
     joins = [own["data"].facts["data"] for own in artifacts if "data" in own]
     is_reported = any("unmatched" in artifact.facts for own in artifacts for artifact in own.values())
     if joins and all(join["no_row"] == join["prompts"] for join in joins) and not is_reported:
-        yield Finding(code="unmatched_prompts", message=f"The dataset is of no use. {describe_join(joins[0])}")
+        yield Finding(code="unmatched_prompts", message=f"The dataset was not used. {describe_join(joins[0])}")
 
 
 def absent_columns(run: Run[RewardsConfig]) -> Iterator[Finding]:
