@@ -11,6 +11,8 @@ import psutil
 GB = 1 << 30
 MOST_PRINTED_BYTES = 64 << 20
 MEMORY_CHECK_SECONDS = 0.05
+LIST_CHILDREN_SECONDS = 0.5
+"""Finding a process's children means reading every process on the machine, so it is done less often."""
 NEARLY_FULL = 0.95
 """The share of the machine's memory in use at which a function that is still growing is stopped."""
 GROWING_BYTES = 256 << 20
@@ -28,7 +30,8 @@ class Watch:
 
     def __init__(self, pid: int, limits: Limits) -> None:
         self.pid, self.limits = pid, limits
-        self.started = self.checked = time.monotonic()
+        self.started = self.checked = self.listed = time.monotonic()
+        self.children: list[psutil.Process] = []
         self.first_memory: int | None = None
 
     def exceeded(self, printed: int) -> str | None:
@@ -44,7 +47,7 @@ class Watch:
         return self._memory_exceeded()
 
     def _memory_exceeded(self) -> str | None:
-        used = _resident_bytes(self.pid)
+        used = self._resident_bytes()
         self.first_memory = self.first_memory or used
         most = self.limits.memory_gb * GB if self.limits.memory_gb else _machine_bytes() / 2
         if used > most:
@@ -53,16 +56,18 @@ class Watch:
             return f"Too much memory: it had taken {used / GB:.3g} GB when the machine was about to run out"
         return None
 
-
-def _resident_bytes(pid: int) -> int:
-    used = 0
-    with suppress(psutil.Error):
-        worker = psutil.Process(pid)
-        used = worker.memory_info().rss
-        for child in worker.children(recursive=True):
-            # Not RSS: the processes of a forked pool share most of theirs with the worker.
-            used += child.memory_full_info().uss
-    return used
+    def _resident_bytes(self) -> int:
+        used = 0
+        with suppress(psutil.Error):
+            worker = psutil.Process(self.pid)
+            used = worker.memory_info().rss
+            if self.checked - self.listed >= LIST_CHILDREN_SECONDS:
+                self.children, self.listed = worker.children(recursive=True), self.checked
+        for child in self.children:
+            with suppress(psutil.Error):  # it may have ended since
+                # Not RSS: the processes of a forked pool share most of theirs with the worker.
+                used += child.memory_full_info().uss
+        return used
 
 
 @cache
