@@ -20,9 +20,9 @@ from posteval.core.store import fingerprint
 from posteval.core.version import __version__
 
 
-def run_of(plan: Plan[Config]) -> Run[Config]:
+def run_of(plan: Plan[Config], index: RunIndex | None = None) -> Run[Config]:
     """What the store has of the plan. It has no summary yet."""
-    return Run.at(plan.store, _index(plan), plan.config, catalogue_for(plan.config))
+    return Run.at(plan.store, index or _index(plan), plan.config, catalogue_for(plan.config))
 
 
 def publish(plan: Plan[Config], *, force: bool = False, write: bool = True) -> Run[Config]:
@@ -33,7 +33,7 @@ def publish(plan: Plan[Config], *, force: bool = False, write: bool = True) -> R
 
 def _publish(plan: Plan[Config], force: bool, write: bool) -> Run[Config]:
     index = _index(plan)
-    run, state = Run.at(plan.store, index, plan.config, catalogue_for(plan.config)), _state(plan, index)
+    run, state = run_of(plan, index), _state(plan, index)
     if not force and (written := written_summary(plan.store, state)):
         run.summary = written
         return run

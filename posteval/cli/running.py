@@ -46,7 +46,7 @@ def carry_out(config: Path, request: Request, *, in_process: bool = False, write
     try:
         sweep = plan_sweep(config, request)
         if sweep.backlog.jobs and not in_process:
-            server.start_early()
+            server.start_early()  # it starts up while the checkpoints are noted in the store
         sweep.publisher.remember()
         sweep.publisher.writes = writes_report
         for current in sweep.rounds():
