@@ -4,6 +4,9 @@ IN_PARALLEL := --numprocesses 2 --dist loadfile
 LOWEST ?= .venv-lowest
 BENCHMARKS := $(or $(ONLY),$(patsubst benchmarks/bench_%.py,%,$(wildcard benchmarks/bench_*.py)))
 
+# Many containers set this. Every process that a test starts would then compile posteval and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-all test-lowest lint docs bench
 
 setup: .venv/.installed
@@ -11,6 +14,8 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	@# On every core, where pip would use one. Some packages hold files that aren't meant to compile.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 	touch $@
 
 demo: setup

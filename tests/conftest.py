@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -15,6 +16,13 @@ os.environ.update(
 )
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin while they wait for a core that another worker has
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# No test can cut the power, so none need wait for the disk. The processes that tests start still do.
+os.fsync = lambda descriptor: None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks all that torch, transformers and Prefect have imported
 
 
 def pytest_addoption(parser):
