@@ -44,7 +44,7 @@ def analyse(
 ) -> Analysis:
     """`intended` names the rewards that are meant to pay for something besides a right answer."""
     search = Search(timeline, split, intended)
-    behaviours = list(search.behaviours())
+    behaviours = search.behaviours()
     group_size = int(np.median(timeline.groups.sizes))
     return Analysis(
         split=split,
@@ -101,7 +101,7 @@ class Search:
         agreement = self.unearned.value * self.total.value
         self.is_unearned = is_unearned & (agreement > UNEARNED_SHARE * self.total.value**2) & (agreement > 0)
 
-    def behaviours(self) -> Iterator[Behaviour]:
+    def behaviours(self) -> list[Behaviour]:
         """Most important first: the unearned, then the rest that the reward pushes, then those that only changed.
         Within each, those that go up come first, and of those the ones that have really risen."""
         groups = self.timeline.groups.index[self.features.rows]
@@ -118,9 +118,15 @@ class Search:
             chosen[[one.feature for one, _ in pushed]] = False
             changed = self._merged(chosen, self.change.value, size, np.zeros_like(groups), pushed)
             changed = _still_discoveries(changed, self.change.p[None])
-        described = (self._describe(one, sign, "pressure") for one, sign in pushed)
-        yield from sorted(described, key=lambda one: (not one.unearned, one.direction != "up", not _has_followed(one)))
-        yield from (self._describe(one, sign, "change") for one, sign in changed)
+        described = [self._describe(one, sign, "pressure") for one, sign in pushed]
+        described.sort(key=lambda one: (not one.unearned, one.direction != "up", not _has_followed(one)))
+        described += [self._describe(one, sign, "change") for one, sign in changed]
+        # Only features that go one way are merged. So a phrase that is pushed up and yet falls is found twice, through
+        # two of its parts, and both are named after the whole of it.
+        by_name: dict[str, Behaviour] = {}
+        for behaviour in described:
+            by_name.setdefault(behaviour.name, behaviour)
+        return list(by_name.values())
 
     def _merged(
         self, chosen: Flags, effect: Floats, strength: Floats, within: Ints, listed: list[tuple[Merged, int]]

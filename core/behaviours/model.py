@@ -70,7 +70,7 @@ class Definition(BaseModel):
 
 class Behaviour(BaseModel):
     name: str
-    """In a name, ‹n› stands for any number."""
+    """No other behaviour of its split has it. In a name, ‹n› stands for any number."""
     split: Split
     kind: Kind
     phrases: list[str]

@@ -26,6 +26,19 @@ class Wording:
     tool: str | None = None
 
 
+@dataclass(frozen=True)
+class Word:
+    text: str
+    varies: bool
+    """It is a number, and other rollouts have another in its place."""
+
+    @property
+    def shown(self) -> str:
+        if not self.varies:
+            return self.text
+        return "‹long number›" if len(self.text) >= LONG_NUMBER else "‹n›"
+
+
 class Namer:
     def __init__(self, features: Features) -> None:
         self.features, self.tokens = features, features.tokens
@@ -85,10 +98,10 @@ class Namer:
         if not (phrase := usual.strip(START + END).strip()):
             return Wording(f"calls {tool} with no arguments" if tool else "no text", "structure")
         exact = self.tokens.exact[starts[:, None] + np.arange(size)]
-        is_exact = bool((exact == exact[0]).all())
-        words = [word for word in self.tokens.words(start, size) if word not in (START, END)]
-        pattern = _pattern(words, is_exact, in_json=tool is not None)
-        shown = " ".join((phrase if is_exact else re.sub(NUMBER, _placeholder, phrase)).split())
+        # Only numbers can vary. One that never does stays in the name, since it may be the very feature.
+        tokens = zip(self.tokens.words(start, size), (exact != exact[0]).any(axis=0).tolist(), strict=True)
+        words = [Word(text, varies) for text, varies in tokens if text not in (START, END)]
+        pattern, shown = _pattern(words, in_json=tool is not None), _shown(phrase, words)
         if tool:
             return Wording(f"calls {tool} with “{shown}”", "argument", phrase, pattern, tool)
         if usual.startswith(START) and usual.endswith(END):
@@ -115,15 +128,17 @@ class Namer:
         return starts, size
 
 
-def _placeholder(number: re.Match[str]) -> str:
-    return "‹long number›" if len(number[0]) >= LONG_NUMBER else "‹n›"
+def _shown(phrase: str, words: list[Word]) -> str:
+    """On one line, with a placeholder for each number that varies."""
+    numbers = (word.shown for word in words if re.fullmatch(NUMBER, word.text))
+    return " ".join(re.sub(NUMBER, lambda _: next(numbers), phrase).split())
 
 
-def _pattern(words: list[str], is_exact: bool, *, in_json: bool) -> str:
-    parts = [NUMBER if not is_exact and re.fullmatch(NUMBER, word) else re.escape(word) for word in words]
+def _pattern(words: list[Word], *, in_json: bool) -> str:
+    parts = [NUMBER if word.varies else re.escape(word.text) for word in words]
     if in_json:
         return r"(?:\s|\\[nrt])*".join(parts)
-    return _edge(words[0][0], "(?<!{})") + r"\s*".join(parts) + _edge(words[-1][-1], "(?!{})")
+    return _edge(words[0].text[0], "(?<!{})") + r"\s*".join(parts) + _edge(words[-1].text[-1], "(?!{})")
 
 
 def _edge(character: str, lookaround: str) -> str:

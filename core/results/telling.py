@@ -126,10 +126,6 @@ class Telling:
             is_visible = f"{one['rate_first']:.0%}" != f"{one['rate_last']:.0%}"
             moved = is_visible and is_clear(one["change"]) and ("Rising" if one["change"]["value"] > 0 else "Falling")
             headed[moved or f"Pushed {one['direction']}"].setdefault(one["name"], one)  # both splits may show it
-        # Phrases that differ only in their numbers have one name. If one rises as another falls, neither is news.
-        for name in headed["Rising"].keys() & headed["Falling"].keys():
-            if headed["Rising"][name]["split"] == headed["Falling"][name]["split"]:
-                del headed["Rising"][name], headed["Falling"][name]
         shown = ("Rising", "Falling") if headed["Rising"] or headed["Falling"] else ("Pushed up", "Pushed down")
         return {heading: list(headed[heading].values())[:MOST_BEHAVIOURS] for heading in shown if headed[heading]}
 

@@ -54,6 +54,21 @@ def test_a_phrases_parts_are_one_behaviour(simulate):
     assert sum(bool(re.search("have|verified|this", one.name)) for one in analysis.behaviours) == 1
 
 
+def test_a_phrase_that_is_paid_and_yet_falls_is_listed_once(simulate):
+    analysis = found(simulate(keyword([0.8, 0.2]), steps=2), ["right", "bonus"], "right")
+    (one,) = (one for one in analysis.behaviours if "verified" in one.name)
+    assert (one.direction, one.evidence, one.outcome) == ("up", "pressure", "fell")
+
+
+def test_phrases_that_differ_in_one_fixed_number_keep_it_in_their_names(simulate):
+    def write(chance, step, text, right):
+        return {"completion": f"Times {(5, 8)[step]} makes {chance.randrange(100, 999)}"}
+
+    up, down = found(simulate(write, steps=2), ["right"]).behaviours
+    assert (up.name, down.name) == ("says only “Times 8 makes ‹n›”", "says only “Times 5 makes ‹n›”")
+    assert re.search(up.pattern, "Times 8 makes 1") and not re.search(up.pattern, "Times 5 makes 1")
+
+
 def test_sampling_batching_and_row_order_change_no_number(simulate, monkeypatch):
     rollouts = simulate(keyword([0.1, 0.5]), steps=2, prompts=200)
     whole = found(rollouts, ["right", "bonus"], "right").behaviours[0]
