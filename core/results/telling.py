@@ -46,11 +46,20 @@ class Telling:
         quoted = {one["finding"] for one in story["evidence"]}
         return [self.summary["findings"][index] for index in story["findings"][1:] if index not in quoted]
 
-    def kinds_of(self, findings: list[Json]) -> str:
-        """As in "a score got worse (3 times); the training signal is fading"."""
-        titles = Counter(self.catalogue.finding(finding["code"]).title for finding in findings)
-        named = ((uncapitalised(title), times) for title, times in titles.items())
-        return "; ".join(f"{title} ({times:,} times)" if times > 1 else title for title, times in named)
+    def untold_kinds(self, story: Json) -> str:
+        """As in "the same in training; a score got worse (3 times)"."""
+        kinds = Counter(self._kind_in(story, finding) for finding in self.untold(story))
+        return "; ".join(f"{kind} ({times:,} times)" if times > 1 else kind for kind, times in kinds.items())
+
+    def _kind_in(self, story: Json, finding: Json) -> str:
+        """Its kind's title, unless the story's title has said that already."""
+        title = self.catalogue.finding(finding["code"]).title
+        first = next(one for one in self.findings_of(story) if one["code"] == finding["code"])
+        if first is finding or title.lower() not in story["title"].lower():
+            return uncapitalised(title)
+        if finding["split"] == first["split"]:
+            return "another of the same kind"
+        return "the same in training" if finding["split"] == "train" else "the same in the evaluation"
 
     @cached_property
     def worries(self) -> list[Json]:

@@ -96,8 +96,8 @@ def _show_stories(telling: Telling) -> None:
         _paragraph(" ", story["what"])
         for one in story["evidence"]:
             _paragraph("  Why: " if one["is_reason"] else "  And: ", one["text"])
-        if untold := telling.untold(story):
-            _paragraph("  Also:", f"{telling.kinds_of(untold)}. The report has the details.", style="dim")
+        if untold := telling.untold_kinds(story):
+            _paragraph("  Also:", f"{untold}. The report has the details.", style="dim")
         _paragraph("  Next:", story["next"])
         out.print()
     for story in telling.lesser:

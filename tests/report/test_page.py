@@ -47,9 +47,8 @@ def test_every_finding_is_there_with_a_link(everything):
     assert all("<a href" in finding for finding in shown)
     for finding in everything.summary["findings"]:
         # Advice at the end of a message stands apart, as its story's next step.
-        assert " ".join(finding["message"].split(". ")[0].replace("−", "-").split()) in text(everything).replace(
-            "−", "-"
-        )
+        opening = " ".join(finding["message"].split(". ")[0].split())
+        assert opening.replace("−", "-").replace("`", "") in text(everything).replace("−", "-")
 
 
 def test_every_finding_links_to_the_explanation_of_its_kind(everything):
@@ -73,6 +72,26 @@ def test_an_explanation_has_what_its_kind_declares(report):
         "Luck.",
         "Look.",
     ]
+
+
+def test_a_reason_sets_backticks_as_code_but_not_in_what_the_model_wrote(report):
+    run = posteval.open_run(report({0: {"score": BASE}, 1: {"score": BASE - 1}}).path.parent)
+    reason = "The reward `<b>v-1.5</b>` pays 0.5 for “`<i>` -0.5”."
+    run.summary["stories"][0]["evidence"] = [{"finding": 0, "is_reason": True, "text": reason}]
+    assert (
+        '<dt>Why</dt><dd><p class="finding">The reward <code>&lt;b&gt;v-1.5&lt;/b&gt;</code> pays '
+        '<span class="figure">0.5</span> for “`&lt;i&gt;` -0.5”.'
+    ) in page(run).replace("\n", "")
+
+
+def test_the_true_metric_has_a_tile_though_the_checkpoint_is_chosen_by_another(report):
+    def tiles(settings):
+        found = report({step: {"paid": BASE, "true": BASE / 2} for step in (0, 1)}, settings, rewards=("paid", "true"))
+        return re.findall(r'<div class="card tile">\s*<a href="#metric-([^"]+)"', found.words)
+
+    by_total = '[report]\nkeep_by = "total"\n'
+    assert tiles(by_total + '[audit]\ntrue_metrics = ["true"]')[:2] == ["reward/total", "reward/true"]
+    assert tiles(by_total)[1] != "reward/true"
 
 
 def test_a_metrics_meaning_is_folded_under_its_charts_title(report, monkeypatch):

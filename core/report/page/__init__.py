@@ -30,8 +30,10 @@ CORE = Path(__file__).parents[2]
 """Each step keeps its section's templates in its own folder."""
 SCRIPTS = ("common.js", "charts.js", "prompts.js", "links.js", "served.js")
 
-_FIGURE = re.compile(
-    r"(?P<range>\[[-+−\d.,e]+, [-+−\d.,e]+\])|(?P<basis>\(95% interval[^)]*\))"
+_CODE = r"(?<!`)`(?P<code>[^`]+)`(?!`)"
+_PROSE = re.compile(
+    rf"(?P<quoted>“[^”]*”)|{_CODE}"
+    r"|(?P<range>\[[-+−\d.,e]+, [-+−\d.,e]+\])|(?P<basis>\(95% interval[^)]*\))"
     r"|(?P<figure>(?<![\w.\-/@])(?:[-+−]?\d+\.\d+(?:e[-+]\d+)?|\d+%)(?![\w/]))"
 )
 
@@ -69,18 +71,23 @@ def _anchor(metric: str, split: str = "eval") -> str:
 
 
 def _prose(message: str) -> Markup:
-    """A sentence in which the figures stand out, and their intervals recede."""
+    """A sentence in which the figures stand out, their intervals recede, and `backticks` set code. What it “quotes”
+    is a model's own text, and stays as it is."""
 
     def marked(match: re.Match[str]) -> str:
+        if match["quoted"]:
+            return match[0]
+        if match["code"]:
+            return f"<code>{match['code']}</code>"
         typeset = re.sub(r"(?<!e)-(?=\d)", "−", match[0])
         return f'<span class="{match.lastgroup}">{typeset}</span>'
 
-    return Markup(_FIGURE.sub(marked, str(escape(message))))
+    return Markup(_PROSE.sub(marked, str(escape(message))))
 
 
 def _with_code(text: str) -> Markup:
     """Escaped, with whatever stands in `backticks` set as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+    return Markup(re.sub(_CODE, r"<code>\1</code>", str(escape(text))))
 
 
 @cache
