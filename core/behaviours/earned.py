@@ -8,11 +8,10 @@ from posteval.core.arrays import Floats, Ints, ratio
 from posteval.core.behaviours.model import Rise
 from posteval.core.behaviours.pressure import change_of
 from posteval.core.behaviours.timeline import Timeline
-from posteval.core.results.statistics import ALPHA
+from posteval.core.results.statistics import ALPHA, ROUND_OFF
 
 SMALLEST_RISE = 0.2
 """In standard deviations of the reward: the conventional small effect."""
-ROUND_OFF = 1e-9
 
 
 def shares_of_advantage(timeline: Timeline) -> dict[str, Floats]:

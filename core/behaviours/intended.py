@@ -13,9 +13,10 @@ import polars as pl
 from scipy.optimize import isotonic_regression
 
 from posteval.core.arrays import Flags, Floats, ratio
-from posteval.core.behaviours.earned import ROUND_OFF, slope_on, within_cells
+from posteval.core.behaviours.earned import slope_on, within_cells
 from posteval.core.behaviours.naming import Namer
 from posteval.core.behaviours.tokens import NUMBER, TOOL_CALL
+from posteval.core.results.statistics import ROUND_OFF
 
 EXPLAINED = 0.8
 """The share of a reward's variance at equal correctness that markup or length must explain. For a rule they explain
