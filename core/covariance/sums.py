@@ -62,6 +62,7 @@ def weighted_sums(
 
     `threads` is for the fused kernel, and 0 leaves all of the work to torch: see `fused.threads_for`.
     """
+    mass_GM = layout.sum(weights_NM.abs())
     layout, weights_NM = _heaviest_first(layout, weights_NM)
     sums_GMD, rms_GM, filled_G = out.vectors_GMD, out.rms_GM, layout.counts_G > 0
     size_G, unfinished_G = None, torch.ones_like(filled_G)
@@ -77,7 +78,7 @@ def weighted_sums(
         # Torch's precision switch belongs to the whole process, so it is left as it is. Float64 ignores it.
         if is_wide and not rounds_float32_products(endpoints.device):
             rms_GM[:], size_G = sum_tiles(endpoints, layout, weights_NM, None, filled_G, sums_GMD)
-    doubtful_G = filled_G if size_G is None else _doubtful(rms_GM, size_G, layout.sum(weights_NM.abs()))
+    doubtful_G = filled_G if size_G is None else _doubtful(rms_GM, size_G, mass_GM)
     if doubtful_G.any():
         rms_GM[doubtful_G] = sum_tiles(endpoints, layout, weights_NM, totals_GM, doubtful_G, sums_GMD)[0][doubtful_G]
         _require_finite(endpoints, layout, rms_GM, sums_GMD)
