@@ -6,10 +6,14 @@ import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from posteval.core.errors import InputError
 from posteval.core.rewards.conventions import TRL, VERL, Rows, convention_of, trl_arguments
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
 Parameters = Mapping[str, inspect.Parameter]
@@ -63,9 +67,13 @@ class Caller:
         self.convention = convention_of(call.convention, self.parameters)
         self.required, self.takes_any_keyword = _required(self.parameters), _takes_any_keyword(self.parameters)
         self.reads_messages = _reads_messages(function)
-        import asyncio  # slow to import, and only a worker needs it
 
-        self.loop = asyncio.new_event_loop()  # one for all calls: an async client is bound to the first it meets
+    @cached_property
+    def loop(self) -> "AbstractEventLoop":
+        """One for all calls, since an async client is bound to the first loop that it meets."""
+        import asyncio  # slow to import, and only an async function needs it
+
+        return asyncio.new_event_loop()
 
     def score(self, rows: Rows) -> list[Outcome] | FailedCall:
         if self.convention is TRL:
