@@ -120,11 +120,30 @@ def test_a_change_that_fits_only_the_searched_half_is_not_confirmed():
     assert found.confirmations[0].after.n == (~SEARCHED).sum()
 
 
+def test_the_margin_quoted_is_the_first_on_held_out_prompts_that_the_repair_moves():
+    count = np.random.default_rng(0).uniform(0.8, 1, 200)
+    shortcuts = {
+        "an unmoved one": duel_of(style=(0.6, 0), count=(0, 0)),
+        "one with no held-out prompts": duel_of(PROMPTS[:3], style=(0.2, 0), count=(0.5, 1)),
+        "the first moved one": duel_of(style=(0.2, 0), count=(0.5, count)),
+        "one that moves further": duel_of(style=(0.2, 0), count=(0.3, 1)),
+    }
+    found = repair(Stack({"style": 1, "count": 1}), shortcuts, margin=0.1, gates=False)
+    assert list(found.weights) == ["count"]
+    before, after = (0.2 + weight * (0.5 - count[~SEARCHED]) for weight in (1, found.weights["count"]))
+    low, high = stats.ttest_1samp(after, 0).confidence_interval()
+    assert (
+        f"On {len(after)} held-out prompts, that moves the margin over the first moved one "
+        f"from {before.mean():+.3f} to {after.mean():+.3f} [{low:+.3f}, {high:+.3f}]."
+    ) in found.message
+    assert found.message.count("moves the margin") == 1
+
+
 def test_a_few_prompts_confirm_nothing():
     found = repair(Stack({"a": 1, "b": 2}), {"x": duel_of(PROMPTS[:3], a=(1, 0), b=(0, 1))})
     assert found.status == "unconfirmed"
     assert "Not checked, for lack of held-out prompts" in found.message
-    assert found.weights
+    assert found.weights and "moves the margin" not in found.message
 
 
 def test_a_true_metric_may_be_a_penalty():
