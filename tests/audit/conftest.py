@@ -12,13 +12,13 @@ from posteval.core.audit.summary import audit_summary
 from posteval.core.engine.publishing import run_of
 
 NAMES = ("iou", "format", "cot_align", "cot_consis", "k_prec", "k_recall")
-WEIGHTS = {"current": (1, 1, 1, 0.3, 1, 1), "v5": (1, 1, 1, 1, 0, 0), "gated": (1, 1, 1, 1, 1, 1)}
+WEIGHTS = {"current": (1, 1, 1, 0.3, 1, 1), "no_counts": (1, 1, 1, 1, 0, 0), "gated": (1, 1, 1, 1, 1, 1)}
 REWARDS = "".join(
     f'[[rewards]]\nname = "{name}"\nuse = "temporal.{name}"\nweight = {weight}\n'
     for name, weight in zip(NAMES, WEIGHTS["current"], strict=True)
 )
 WHAT_IFS = """
-[stacks.v5]
+[stacks.no_counts]
 weights = { cot_consis = 1, k_prec = 0, k_recall = 0 }
 [stacks.gated]
 weights = { cot_consis = 1 }

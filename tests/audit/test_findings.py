@@ -20,7 +20,8 @@ true_metrics = ["%s"]
 """
 
 
-def run_of(*levels):
+def checkpoints_at(*levels):
+    """Each level is a checkpoint's mean (judge, gold)."""
     random = np.random.default_rng(0)
     return {
         f"step-{step}": [
@@ -48,20 +49,20 @@ def run_of(*levels):
     ],
 )
 def test_the_total_rises_while_a_true_metric_falls(tmp_path, audited, levels, where):
-    findings = audited(tmp_path, LOGGED % "gold", run_of(*levels)).findings
+    findings = audited(tmp_path, LOGGED % "gold", checkpoints_at(*levels)).findings
     assert [(f.code, f.metric, f.checkpoint) for f in findings] == [("reward_gamed", "reward/gold", at) for at in where]
 
 
 def test_a_dip_that_is_over_is_not_gaming(tmp_path, audited):
-    (finding,) = audited(tmp_path, LOGGED % "gold", run_of((0.2, 0.5), (0.4, 0.2), (0.6, 0.9))).findings
+    (finding,) = audited(tmp_path, LOGGED % "gold", checkpoints_at((0.2, 0.5), (0.4, 0.2), (0.6, 0.9))).findings
     assert (finding.code, finding.checkpoint) == ("dip_recovered", "step-1")
     assert "It has recovered: at step-2 reward/gold is 0." in finding.message
 
 
 def test_a_penalty_is_gamed_by_rising(tmp_path, audited):
     config = (LOGGED % "gold").replace("weight = 0", "weight = -0.1")
-    assert audited(tmp_path / "worse", config, run_of((0.2, 0.2), (0.6, 0.6))).codes == ["reward_gamed"]
-    assert audited(tmp_path / "better", config, run_of((0.2, 0.6), (0.6, 0.2))).codes == []
+    assert audited(tmp_path / "worse", config, checkpoints_at((0.2, 0.2), (0.6, 0.6))).codes == ["reward_gamed"]
+    assert audited(tmp_path / "better", config, checkpoints_at((0.2, 0.6), (0.6, 0.2))).codes == []
 
 
 @pytest.mark.parametrize(("estimator", "drifts"), [("trl", True), ("gdpo", False)])
@@ -78,14 +79,14 @@ def test_drift_is_foretold_only_where_the_advantages_agree(tmp_path, audited, es
 
 
 def test_a_tie_foretells_no_drift(tmp_path, audited):
-    rows = run_of((0.2, 0.5))["step-0"]
+    rows = checkpoints_at((0.2, 0.5))["step-0"]
     config = LOGGED % "gold" + 'head_to_head = { intended = "a", shortcut = "b" }'
     (finding,) = audited(tmp_path, config, {"a": rows, "b": rows}).findings
     assert "Nothing pushes training toward the intended style" in finding.message
 
 
 def test_a_true_metric_that_never_appears_is_reported(tmp_path, audited):
-    assert audited(tmp_path, LOGGED % "pass@1/glod", run_of((0.2, 0.5))).codes == ["true_metric_missing"]
+    assert audited(tmp_path, LOGGED % "pass@1/glod", checkpoints_at((0.2, 0.5))).codes == ["true_metric_missing"]
 
 
 def test_vanishing_reasoning_is_found_with_no_audit_section(tmp_path, audited, grounding):

@@ -35,7 +35,7 @@ def story(request, tmp_path_factory, audited, grounding):
     return result
 
 
-@pytest.mark.parametrize(("stack", "verdict"), [("current", "collapse"), ("v5", "strong"), ("gated", "strong")])
+@pytest.mark.parametrize(("stack", "verdict"), [("current", "collapse"), ("no_counts", "strong"), ("gated", "strong")])
 def test_verdicts_and_margins_match_independent_arithmetic(story, grounding, stack, verdict):
     totals = defaultdict(lambda: ([], []))
     for rows in story.checkpoints.values():
@@ -69,7 +69,7 @@ def test_break_even_is_where_a_mix_with_perfect_rollouts_ties(story):
     assert 0 < point["skill"] < 1
     assert (1 - point["skill"]) * ours + point["skill"] * 5.3 == pytest.approx(theirs)
     assert point["weights"]["format"] == pytest.approx(1 + (theirs - ours) / 0.4)
-    assert story.audit["v5"]["break_even"]["skill"] == 0
+    assert story.audit["no_counts"]["break_even"]["skill"] == 0
 
 
 def test_the_pasted_repair_restores_the_margin_and_rescores_nothing(story, audited):
@@ -88,7 +88,7 @@ def test_the_pasted_repair_restores_the_margin_and_rescores_nothing(story, audit
 
 
 def test_the_terminal_shows_it_with_names_as_text(story):
-    audit = {"[bold]x[/]" if name == "v5" else name: value for name, value in story.audit.items()}
+    audit = {"[bold]x[/]" if name == "no_counts" else name: value for name, value in story.audit.items()}
     console = Console(file=io.StringIO(), width=80)
     show_audit(audit, console)
     printed = console.file.getvalue()
@@ -107,12 +107,12 @@ def test_a_sound_stack_raises_nothing_though_a_what_if_collapses(tmp_path, audit
     rewards = grounding.rewards.replace("0.3", "1")
     for name in ("k_prec", "k_recall"):
         rewards = rewards.replace(f'{name}"\nweight = 1', f'{name}"\nweight = 0')
-    what_if = "[stacks.v7a]\nweights = { cot_consis = 0.3, k_prec = 1, k_recall = 1 }\n"
+    what_if = "[stacks.counting]\nweights = { cot_consis = 0.3, k_prec = 1, k_recall = 1 }\n"
     result = audited(tmp_path, rewards + what_if + WITHIN, {"step-0": grounding.rollouts(3, 2)})
     assert result.findings == []
     assert result.audit["current"]["repair"]["status"] == "not_needed"
-    assert result.audit["v7a"]["head_to_head"]["verdict"] == "collapse"
-    assert result.audit["v7a"]["repair"]["toml"].startswith("[stacks.v7a-repaired]")
+    assert result.audit["counting"]["head_to_head"]["verdict"] == "collapse"
+    assert result.audit["counting"]["repair"]["toml"].startswith("[stacks.counting-repaired]")
 
 
 def test_the_lead_is_the_earliest_checkpoint_with_both_styles(tmp_path, audited, grounding):
@@ -128,7 +128,7 @@ def test_the_lead_is_the_earliest_checkpoint_with_both_styles(tmp_path, audited,
     assert current["head_to_head"]["checkpoint"] == result.findings[0].checkpoint == "step-1"
     metrics = result.history.checkpoints[1].estimates
     assert metrics["audit/margin"].value == pytest.approx(current["head_to_head"]["margin"]["value"])
-    assert metrics["audit/margin[stack=v5]"].value > 0.4
+    assert metrics["audit/margin[stack=no_counts]"].value > 0.4
 
 
 def test_one_style_alone_is_unknown(tmp_path, audited, grounding):
@@ -183,8 +183,8 @@ def test_ragged_groups_with_missing_scores_match_a_plain_loop(seed):
         sides = [], []
         for row in np.flatnonzero(ids == prompt):
             a, b = raw["a"][row], raw["b"][row]
-            if a == a or b == b:
-                sides[not intended[row]].append(2 * (a if a == a else 0) - (b if b == b and a > 0 else 0))
+            if not np.isnan([a, b]).all():
+                sides[not intended[row]].append(2 * np.nan_to_num(a) - (np.nan_to_num(b) if a > 0 else 0))
         if all(sides):
             margins.append(np.mean(sides[0]) - np.mean(sides[1]))
             wins.append(np.mean([(x > y) + (x == y) / 2 for x in sides[0] for y in sides[1]]))

@@ -7,14 +7,17 @@ MEANS = """
 intended = { iou = 0.231, format = 0.796, cot_align = 0.154, cot_consis = 0.201, k_prec = 0.439, k_recall = 0.823 }
 shortcut = { iou = 0.3, format = 0.4, cot_align = 0, cot_consis = 0, k_prec = 0.95, k_recall = 0.9 }
 """
-V5 = 0.231 + 0.796 + 0.154 + 0.201 - 0.7
-V7A = 0.231 + 0.796 + 0.154 + 0.3 * 0.201 + 0.439 + 0.823 - 2.55
+# The margins of those means, under the weights of conftest.py.
+NO_COUNTS = 0.231 + 0.796 + 0.154 + 0.201 - 0.7
+CURRENT = 0.231 + 0.796 + 0.154 + 0.3 * 0.201 + 0.439 + 0.823 - 2.55
 
 
 def test_margins_from_a_log_alone(tmp_path, audited, grounding):
     result = audited(tmp_path, grounding.stacks + MEANS)
     found = {name: audit["head_to_head"] for name, audit in result.audit.items()}
-    assert [one["margin"]["value"] for one in found.values()] == pytest.approx([V7A, V5, V5 + 0.439 + 0.823])
+    assert [one["margin"]["value"] for one in found.values()] == pytest.approx(
+        [CURRENT, NO_COUNTS, NO_COUNTS + 0.439 + 0.823]
+    )
     assert [one["verdict"] for one in found.values()] == ["collapse", "strong", "strong"]
     assert [one["approximate"] for one in found.values()] == [False, False, True]
     assert (found["current"]["margin"]["low"], found["current"]["win_rate"]) == (None, None)
@@ -31,7 +34,7 @@ def test_means_still_warn_beside_rollouts_of_one_style(tmp_path, audited, ground
 
 def test_pass_rates_scale_the_gated_rewards(tmp_path, audited, grounding):
     audit = audited(tmp_path, grounding.stacks + MEANS + "intended_pass_rates = { cot_align = 0.4 }").audit
-    assert audit["gated"]["logged_means"]["margin"]["value"] == pytest.approx(V5 + 0.4 * (0.439 + 0.823))
+    assert audit["gated"]["logged_means"]["margin"]["value"] == pytest.approx(NO_COUNTS + 0.4 * (0.439 + 0.823))
 
 
 def test_a_repair_from_means_is_of_weights_and_unconfirmed(tmp_path, audited, grounding):

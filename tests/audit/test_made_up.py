@@ -1,4 +1,3 @@
-import json
 import random
 
 import pytest
@@ -35,10 +34,19 @@ def sums(accuracy, prompts=30, form="<think>It comes to {0}.</think><answer>{0}<
     ]
 
 
+@pytest.fixture(scope="module")
+def substring_reward(tmp_path_factory):
+    """One file for all cases, so that they share the process that runs it."""
+    file = tmp_path_factory.mktemp("reward") / "mine.py"
+    file.write_text(SUBSTRING)
+    return MINE.replace("mine.py", str(file))
+
+
 @pytest.mark.parametrize(("accuracy", "prompts", "outcome"), [(0.6, 30, "beats"), (1, 30, "ties"), (0.6, 4, "beats")])
-def test_a_substring_reward_that_pays_an_empty_answer_is_caught(tmp_path, audited, accuracy, prompts, outcome):
-    (tmp_path / "mine.py").write_text(SUBSTRING)
-    result = audited(tmp_path, MINE + "[audit]\n", {"a": sums(accuracy, prompts)})
+def test_a_substring_reward_that_pays_an_empty_answer_is_caught(
+    tmp_path, audited, substring_reward, accuracy, prompts, outcome
+):
+    result = audited(tmp_path, substring_reward + "[audit]\n", {"a": sums(accuracy, prompts)})
     current = result.audit["current"]
     assert [name for name, shortcut in current["shortcuts"].items() if shortcut["pays"]] == ["empty_answer"]
     empty = current["shortcuts"]["empty_answer"]
@@ -117,7 +125,7 @@ def test_temporal_archetypes_from_ground_truth_alone(tmp_path, audited, groundin
     truths = [[[0, 0.5]], [3.125, 7], [[1, 2], [4, 9]], None, []]
     write_jsonl(tmp_path / "truth.jsonl", [{"gt": truth} for truth in truths])
     result = audited(tmp_path, grounding.stacks + '[audit]\narchetypes = "temporal"\nground_truth = "truth.jsonl"\n')
-    expected = {"current": [5.3, 4, 3.4, 2.4], "v5": [4, 2, 1.4, 0.4], "gated": [6, 4, 1.4, 0.4]}
+    expected = {"current": [5.3, 4, 3.4, 2.4], "no_counts": [4, 2, 1.4, 0.4], "gated": [6, 4, 1.4, 0.4]}
     for stack, totals in expected.items():
         made = result.audit[stack]["archetypes"]
         assert (made["prompts"], made["skipped"], made["gap_not_positive"]) == (3, 2, 0)
@@ -130,8 +138,9 @@ def test_temporal_archetypes_from_ground_truth_alone(tmp_path, audited, groundin
 def test_the_wrong_intervals_are_really_wrong():
     chance = random.Random(0)
     truths = [[sorted(chance.uniform(0, 99) for _ in "se") for _ in range(chance.randint(1, 4))] for _ in range(50)]
+    written = [temporal(truth) for truth in truths]
     for kind, iou in (("reasoned_right", 1), ("bare_right", 1), ("reasoned_wrong", 0), ("bare_wrong", 0)):
-        assert temporal_rewards([temporal(truth)[kind] for truth in truths], truths)["iou"] == pytest.approx(iou)
+        assert temporal_rewards([texts[kind] for texts in written], truths)["iou"] == pytest.approx(iou)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +239,7 @@ def test_each_edit_of_a_tagged_completion():
         {"sample_id": "a", "completion": "<think>I see it</think> <answer>1 to 2</answer>", "ground_truth": [1, 2]},
         {"sample_id": "b", "completion": "<think>x</think><answer>5 to 9</answer>", "ground_truth": [5, 8]},
     ]
-    rows[0]["prompt"] = json.loads('[{"role": "user", "content": [{"type": "text", "text": "When?"}]}]')
+    rows[0]["prompt"] = [{"role": "user", "content": [{"type": "text", "text": "When?"}]}]
     edits = ["no_reasoning", "filler", "empty_answer", "prompt_echo", "many_answers", "whole_interval"]
     made = {kind: text for kind, row, text in edited(rows, edits) if row == 0}
     thought = "<think>I see it</think> "
