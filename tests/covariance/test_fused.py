@@ -15,24 +15,32 @@ from posteval.core.covariance import art_scalar_covariance, sums
 
 pytest.importorskip("numba")
 
-SCRIPT = """
+COMPILED_AND_LOADED = """
 import sys, torch
 from posteval.core.covariance import art_scalar_covariance, fused
-def check(dtype):
-    x = torch.arange(2.0)[:, None].repeat(1, 100).to(dtype)
+def check():
+    x = torch.arange(2.0)[:, None].repeat(1, 100).half()
     assert art_scalar_covariance(x, torch.arange(2.0), torch.tensor([0, 0]), 1)["group_covariance"].eq(0.5).all()
-check(torch.float16)
+check()
 assert "numba" not in sys.modules
 fused.FROM_VALUES = 0
-check(torch.float16)
+check()
 from posteval.core.covariance.kernels import sum_groups
 print(len(sum_groups.stats.cache_misses), len(sum_groups.stats.cache_hits))
 """
+SMALLEST_KERNEL = """
+import numpy as np
+from posteval.core.covariance.kernels import add_weighted
+total = np.zeros(1)
+add_weighted(total, np.ones((2, 1, 1), "f4"), 0, np.array([2.0, 3]))
+print(total[0], add_weighted.stats.cache_path)
+"""
+WIDENS_FLOAT16 = "from posteval.core.covariance import kernels; print(kernels.widens_float16())"
 
 
-def compiled_and_loaded(folder, **variables):
+def printed_by(script, folder, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | variables
-    command = [sys.executable, "-c", SCRIPT]
+    command = [sys.executable, "-c", script]
     return subprocess.check_output(command, cwd=folder, env=environment, text=True, timeout=300).split()
 
 
@@ -59,7 +67,7 @@ def test_ordinary_groups_need_no_second_pass(fused_kernel, monkeypatch, count):
         torch.testing.assert_close(
             results["group_directions"][group], (expected / expected.square().mean().sqrt()).float()
         )
-    x.untyped_storage().resize_(0)  # as FSDP frees a tensor
+    x.untyped_storage().resize_(0)  # how FSDP frees a tensor; it raises if the kernel called `.numpy()`
 
 
 def test_callers_in_several_threads_get_their_own_results(fused_kernel):
@@ -71,7 +79,7 @@ def test_callers_in_several_threads_get_their_own_results(fused_kernel):
         return art_scalar_covariance(x, torch.rand(64, generator=generator), torch.arange(64) % 8, 8)
 
     with ThreadPoolExecutor(6) as pool:
-        together = list(pool.map(call, range(12)))
+        together = list(pool.map(call, range(12), timeout=300))
     torch.testing.assert_close(together, list(map(call, range(12))), rtol=0, atol=0)
 
 
@@ -82,11 +90,19 @@ def test_a_read_only_install_compiles_once_and_small_inputs_never(tmp_path):
     # A file in the folder's place stops even root from writing there.
     blocked = tmp_path / "posteval/core/covariance/__pycache__"
     blocked.touch()
-    assert compiled_and_loaded(tmp_path, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path / "cache")) == ["1", "0"]
-    assert compiled_and_loaded(tmp_path, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path / "cache")) == ["0", "1"]
-    assert compiled_and_loaded(tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)) == ["1", "0"]
+    writable = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    assert printed_by(COMPILED_AND_LOADED, tmp_path, **writable) == ["1", "0"]
+    assert printed_by(COMPILED_AND_LOADED, tmp_path, **writable) == ["0", "1"]
+    assert printed_by(SMALLEST_KERNEL, tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)) == ["5.0", "None"]
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="other processors always widen float16")
-def test_a_processor_that_cannot_widen_float16_leaves_it_to_torch(tmp_path):
-    assert compiled_and_loaded(Path(posteval.__file__).parents[1], NUMBA_CPU_NAME="generic") == ["0", "0"]
+def test_a_processor_that_cannot_widen_float16_is_recognised():
+    assert printed_by(WIDENS_FLOAT16, Path(posteval.__file__).parents[1], NUMBA_CPU_NAME="generic") == ["False"]
+
+
+def test_such_a_processor_leaves_float16_to_torch(fused_kernel, monkeypatch):
+    monkeypatch.setattr("posteval.core.covariance.kernels.widens_float16", lambda: False)
+    monkeypatch.setattr("posteval.core.covariance.kernels.sum_groups", None)
+    x = torch.arange(2.0)[:, None].repeat(1, 100).half()
+    assert art_scalar_covariance(x, torch.arange(2.0), torch.tensor([0, 0]), 1)["group_covariance"].eq(0.5).all()

@@ -138,10 +138,10 @@ def test_the_same_holds_from_several_threads_at_once(device):
     checks = [(test_the_reference_implementations_cases, device, 100)] * 2
     checks += [(test_cancellation, device, 200, {"zero_signal_mode": "exact"})] * 2
     checks += [(test_random_problems_agree_with_a_float64_loop, device, None, seed) for seed in range(24)]
-    public_data("covariance-cases.jsonl")
+    public_data("covariance-cases.jsonl")  # skips here, and not in a thread
     with ThreadPoolExecutor(6) as pool:
         for check in [pool.submit(*check) for check in checks]:
-            check.result()
+            check.result(timeout=300)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -306,9 +306,10 @@ import posteval.core.covariance
 assert "torch" not in sys.modules
 from posteval.core.covariance import art_pairwise_covariance, art_scalar_covariance
 assert not {"h5py", "pyarrow"} & sys.modules.keys()
-from posteval.core.covariance import files, matching, move, stream
+from posteval.core.covariance import files, fused, matching, move, stream
 import torch
-x = torch.arange(2.0)[:, None].repeat(1, 1 << 24)  # large enough for the fused kernel
+fused.FROM_VALUES = 0  # so that it looks for Numba
+x = torch.arange(2.0)[:, None].repeat(1, 100)
 assert art_scalar_covariance(x, torch.arange(2.0), torch.tensor([0, 0]), 1)["group_covariance"].eq(0.5).all()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

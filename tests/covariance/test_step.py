@@ -12,12 +12,12 @@ import torch
 
 from helpers import build, write_jsonl
 from posteval.core.covariance import art_pairwise_covariance
-from posteval.core.engine.publishing import run_of
 from posteval.core.errors import InputError
 
 pytest.importorskip("pydantic", reason="the pipeline's libraries are not installed")
 
 from posteval.core.covariance import findings
+from posteval.core.engine.publishing import run_of
 
 CONFIG = """
 [checkpoints]
