@@ -7,10 +7,11 @@ import polars as pl
 import pytest
 from release.stores import STORE, unpack
 from scipy import stats
+from typer.testing import CliRunner
 
-import helpers
 import posteval
 from helpers import public_data, write_config, write_jsonl
+from posteval.cli.main import app
 
 CORRECT = {"name": "correct", "use": "math.numeric"}
 
@@ -24,13 +25,14 @@ def rollouts(right, prompts=range(40), ids=None, text="Question {}", each=2):
     ]
 
 
-def run(folder, checkpoints=None, log=None, rewards=(CORRECT,), **more):
-    config = {"folder": folder, "rewards": list(rewards), "behaviours": {"enabled": False}, **more}
+def run(folder, checkpoints=None, log=None, rewards=(CORRECT,), **settings):
+    """`checkpoints` has rows by name, and `log` the rows of each of its files."""
+    config = {"folder": folder, "rewards": list(rewards), "behaviours": {"enabled": False}, **settings}
     for name, rows in (checkpoints or {}).items():
         write_jsonl(folder / "run" / f"{name}.jsonl", rows)
         config["checkpoints"] = {"glob": "run/*"}
-    for step, rows in (log or {}).items():
-        write_jsonl(folder / "log" / f"step-{step}.jsonl", rows)
+    for number, rows in enumerate(log or ()):
+        write_jsonl(folder / "log" / f"part-{number}.jsonl", rows)
         config["training"] = {"files": "log/*"}
     return posteval.evaluate(config)
 
@@ -76,7 +78,7 @@ def test_without_a_shared_step_the_nearest_checkpoints_are_compared_and_it_says_
     comparison = posteval.compare(a, b)
     assert (last(comparison)["step"], last(comparison)["delta"]) == (None, pytest.approx(7 / 40))
     assert "the nearest are compared: A's step-20 and B's step-21" in caveats(comparison)
-    assert comparison.write_html(tmp_path / "page.html").stat().st_size
+    assert "the nearest are compared" in comparison.write_html(tmp_path / "page.html").read_text()
 
 
 def test_the_text_and_not_the_id_says_which_prompts_are_shared(tmp_path):
@@ -127,17 +129,14 @@ def test_losses_under_another_tokenizer_or_engine_are_not_compared(tmp_path):
 
 def test_logs_are_pooled_over_the_steps_that_both_cover_and_never_held_against_an_evaluation(tmp_path):
     def log(steps, right):
-        return {step: rollouts(right, range(5 * step, 5 * step + 5)) for step in steps}
+        rows = [row | {"step": step} for step in steps for row in rollouts(right, range(5 * step, 5 * step + 5))]
+        return rows[:70], rows[70:]  # seven steps, then the rest
 
     a, b = run(tmp_path / "a", log=log(range(1, 41), half)), run(tmp_path / "b", log=log(range(4, 16), more))
     comparison = posteval.compare(a, b)
     rows = comparison.metrics().filter(metric="reward/correct")
-    assert (set(rows["split"]), rows["first_step"][0], rows["step"][-1], all(rows["paired"])) == (
-        {"train"},
-        4,
-        15,
-        True,
-    )
+    assert (set(rows["split"]), rows["first_step"][0], rows["step"][-1]) == ({"train"}, 4, 15)
+    assert all(rows["paired"])
     for first, step, delta in rows.select("first_step", "step", "delta").rows():
         assert delta == pytest.approx(np.mean([more(n) - half(n) for n in range(5 * first, 5 * step + 5)]))
 
@@ -160,8 +159,11 @@ def test_the_trainers_own_curves_are_compared_by_step(tmp_path):
     assert not list(tmp_path.glob("*/posteval-out/summary.json"))
 
 
-@pytest.mark.slow
-def test_the_command_changes_neither_report(tmp_path):
+def test_the_command_changes_neither_report(tmp_path, monkeypatch):
+    def compare(*arguments):
+        return CliRunner().invoke(app, ["compare", *arguments], catch_exceptions=False)
+
+    monkeypatch.chdir(tmp_path)
     text = 'checkpoints = { glob = "run/*" }\nrewards = [{ name = "correct", use = "math.numeric" }]\n'
     for name in "ab":
         write_jsonl(tmp_path / name / "run/step-0.jsonl", rollouts(half))
@@ -170,19 +172,17 @@ def test_the_command_changes_neither_report(tmp_path):
     write_jsonl(tmp_path / "b/run/step-9.jsonl", rollouts(lambda n: True))
     files = ("summary.json", "summary.md", "metrics.parquet", "report.html", "run.json")
     reports = {path: path.read_bytes() for name in files for path in tmp_path.glob(f"?/posteval-out/{name}")}
-    done = helpers.posteval("compare", "a/posteval.toml", "b", "--in-process", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert (
-        "At step 9, reward/correct is 0.500 in A and 1.000 in B: +0.500" in done.stdout
-        and "one seed each" in done.stdout
-    )
+    done = compare("a/posteval.toml", "b", "--in-process")
+    assert done.exit_code == 0, done.output
+    assert "At step 9, reward/correct is 0.500 in A and 1.000 in B: +0.500" in done.stdout
+    assert "one seed each" in done.stdout
     assert (tmp_path / "posteval-comparison.html").exists()
     assert len(reports) == 10 and all(path.read_bytes() == content for path, content in reports.items())
 
-    stores = json.loads(helpers.posteval("compare", "a/posteval-out", "b/posteval-out", "--json", cwd=tmp_path).stdout)
+    stores = json.loads(compare("a/posteval-out", "b/posteval-out", "--json").stdout)
     assert {row["step"] for row in stores["metrics"]} == {0}
-    mistaken = helpers.posteval("compare", "a", "step-9", cwd=tmp_path)
-    assert mistaken.returncode == 2 and "step-9 does not exist. Give two runs" in mistaken.stderr
+    with pytest.raises(posteval.InputError, match=r"step-9 does not exist\. Give two runs"):
+        compare("a", "step-9")
 
 
 def test_the_trainers_curve_of_a_changed_reward_is_not_compared(tmp_path):

@@ -52,7 +52,9 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_configuration_examples_use_only_real_keys():
-    examples = [text for page in PAGES for language, text in FENCED.findall(page.read_text()) if language == "toml"]
+    examples = [
+        text for page in PAGES for language, text in FENCED.findall(page.read_text("utf-8")) if language == "toml"
+    ]
     assert examples
     for text in examples:
         try:

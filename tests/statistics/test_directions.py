@@ -5,11 +5,14 @@ import json
 import numpy as np
 import pytest
 from scipy import stats
+from typer.testing import CliRunner
 
-from helpers import finding_codes, posteval, write_config, write_jsonl
+from helpers import finding_codes, write_config, write_jsonl
 from posteval import evaluate
+from posteval.cli.main import app
 
 HEAD = '[checkpoints]\nglob = "step-*.jsonl"\n'
+CHECK = '[[checks]]\nmetric = "reward/correct"\nmax_drop = 0.05'
 
 
 def reward(name, more=""):
@@ -27,17 +30,16 @@ def ones(count, of):
     return (np.arange(of) < count).astype(float)
 
 
-@pytest.mark.slow
 def test_prompts_that_overlap_by_chance_are_compared_unpaired_and_the_check_fails(tmp_path):
     # The five prompts that both have are wrong both times.
     before, after = ones(142, 200), ones(60, 200)[::-1]
     write(tmp_path, 0, correct=before)
     write(tmp_path, 1, first_id=195, correct=after)
-    write_config(tmp_path, HEAD + reward("correct") + '[[checks]]\nmetric = "reward/correct"\nmax_drop = 0.05')
-    done = posteval("run", tmp_path, "--json", "--in-process")
+    write_config(tmp_path, HEAD + reward("correct") + CHECK)
+    done = CliRunner().invoke(app, ["run", str(tmp_path), "--json", "--in-process"], catch_exceptions=False)
     summary, welch = json.loads(done.stdout), stats.ttest_ind(after, before, equal_var=False)
     delta = summary["checkpoints"][1]["metrics"]["reward/correct"]["delta"]
-    assert (done.returncode, delta["paired"], delta["n"]) == (1, False, 200)
+    assert (done.exit_code, delta["paired"], delta["n"]) == (1, False, 200)
     assert (delta["value"], delta["low"], delta["high"]) == pytest.approx((-0.41, *welch.confidence_interval()))
     assert summary["checks"][0]["estimate"] == summary["changes"][0]["difference"] == delta
     assert (summary["recommended"]["name"], summary["recommended"]["ties"]) == ("step-0", [])
@@ -46,7 +48,7 @@ def test_prompts_that_overlap_by_chance_are_compared_unpaired_and_the_check_fail
 def test_all_right_and_then_all_wrong_on_other_prompts_fails_the_check(tmp_path):
     write(tmp_path, 0, correct=ones(20, 20))
     write(tmp_path, 1, first_id=18, correct=ones(0, 20))
-    config = HEAD + reward("correct") + '[[checks]]\nmetric = "reward/correct"\nmax_drop = 0.05'
+    config = HEAD + reward("correct") + CHECK
     assert finding_codes(evaluate(write_config(tmp_path, config)).summary) == ["check_failed", "regression"]
 
 
@@ -98,32 +100,31 @@ def test_a_penalty_that_falls_is_a_format_gain_only_where_format_explains_it(
     assert ("format_gain" in finding_codes(summary)) == is_format
 
 
-@pytest.mark.slow
 def test_comparing_leaves_the_runs_verdict_and_report_alone(tmp_path):
     for step, right in enumerate((70, 72, 20)):
         write(tmp_path, step, correct=ones(right, 100))
-    write_config(tmp_path, HEAD + reward("correct") + '[[checks]]\nmetric = "reward/correct"\nmax_drop = 0.05')
+    write_config(tmp_path, HEAD + reward("correct") + CHECK)
     assert evaluate(tmp_path).summary["verdict"] == "fail"
     files = [path for path in (tmp_path / "posteval-out").iterdir() if path.is_file()]
     before = [path.read_bytes() for path in files]
-    done = posteval("compare", tmp_path, "step-0", "step-1", "--json")
+    done = CliRunner().invoke(app, ["compare", str(tmp_path), "step-0", "step-1", "--json"], catch_exceptions=False)
     printed = json.loads(done.stdout)
-    assert (done.returncode, printed["verdict"]) == (0, "fail")
+    assert (done.exit_code, printed["verdict"]) == (0, "fail")
     assert printed["comparison"]["metrics"]["reward/correct"]["delta"]["value"] == pytest.approx(0.02)
     assert [path.read_bytes() for path in files] == before
 
 
-@pytest.mark.parametrize("name", ["accuracy", "pass_rate", "dead_fraction", "{k}/a[b=c]", "other/accuracy"])
-def test_a_rewards_name_changes_no_number(tmp_path, name):
+def test_a_rewards_name_changes_no_number(tmp_path):
     rng = np.random.default_rng(0)
     for step in (0, 1):
         # It varies in one group, so a t interval of its share of the variance takes in 0. Wilson's never would.
         write(tmp_path, step, rollouts=2, rare=[1] + [0] * 39, other=np.tile([0.5, 0], 20) * rng.uniform(size=40))
 
-    def numbers(called):
-        rewards = f'[[rewards]]\nname = "{called}"\ncolumn = "rare"\n' + reward("other")
-        metrics = evaluate(write_config(tmp_path, HEAD + rewards)).metrics()
-        return metrics.drop("metric"), metrics.filter(metric=f"variance_share/{called}")["low"]
+    def metrics(name):
+        rewards = f'[[rewards]]\nname = "{name}"\ncolumn = "rare"\n' + reward("other")
+        return evaluate(write_config(tmp_path, HEAD + rewards)).metrics()
 
-    (plain, lows), (renamed, _) = numbers("rare"), numbers(name)
-    assert (lows < 0).all() and renamed.equals(plain)
+    plain = metrics("rare")
+    assert (plain.filter(metric="variance_share/rare")["low"] < 0).to_list() == [True, True]
+    for name in ("accuracy", "pass_rate", "dead_fraction", "{k}/a[b=c]", "other/accuracy"):
+        assert metrics(name).drop("metric").equals(plain.drop("metric")), name

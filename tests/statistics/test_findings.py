@@ -89,6 +89,14 @@ def test_compare_lists_only_the_prompts_that_changed_beyond_sampling(tmp_path):
     assert found["lost"][0]["p"] == pytest.approx(stats.fisher_exact([[16, 0], [1, 15]]).pvalue)
 
 
+@pytest.fixture(scope="module")
+def slight_fall(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fall")
+    write(folder, 0, right_in(2))
+    write(folder, 1, lambda p, r: RIGHT if r < 2 else WRONG)  # every other prompt loses a quarter
+    return folder
+
+
 @pytest.mark.parametrize(
     ("limit", "result", "verdict"),
     [
@@ -101,10 +109,8 @@ def test_compare_lists_only_the_prompts_that_changed_beyond_sampling(tmp_path):
         ("max = 0.3", "fail", "fail"),
     ],
 )
-def test_a_check_is_settled_only_by_the_whole_interval(tmp_path, limit, result, verdict):
-    write(tmp_path, 0, right_in(2))
-    write(tmp_path, 1, lambda p, r: RIGHT if r < 2 else WRONG)  # every other prompt loses a quarter
-    summary = summarise(tmp_path, f'{CONFIG}[[checks]]\nmetric = "reward/correct"\n{limit}')
+def test_a_check_is_settled_only_by_the_whole_interval(slight_fall, limit, result, verdict):
+    summary = summarise(slight_fall, f'{CONFIG}[[checks]]\nmetric = "reward/correct"\n{limit}')
     (check,) = summary["checks"]
     assert (check["result"], summary["verdict"]) == (result, verdict)
     if result == "unsettled":

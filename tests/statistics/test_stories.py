@@ -106,6 +106,6 @@ def test_the_recommendation_names_a_checkpoint_that_could_not_compete(tmp_path):
     assert "That leaves out step-2" in summary_of(tmp_path, [{}, {}])["recommended"]["message"]
 
 
-def test_the_terminal_tells_them_without_a_heavy_import():
+def test_the_terminal_imports_nothing_heavy():
     code = "import sys, posteval.cli.terminal; assert not {'numpy', 'scipy', 'polars'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

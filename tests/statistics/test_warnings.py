@@ -94,12 +94,12 @@ def test_the_only_reward_always_met_leaves_nothing_to_learn(severities):
     assert severities([{"correct": np.ones(ROWS)}]) == {"correct": "warn"}
 
 
-def test_so_do_several_of_which_none_varies(severities):
+def test_several_rewards_always_met_leave_nothing_to_learn(severities):
     always = {"correct": np.ones(ROWS), "tidy": np.ones(ROWS)}
     assert severities([always], tidy={}) == {"correct": "warn", "tidy": "warn"}
 
 
-def test_a_task_with_negative_scores_is_no_kl_term_that_a_learnt_format_pays_for(severities):
+def test_a_task_with_negative_scores_is_not_mistaken_for_a_kl_term(severities):
     steps = [{"correct": -GRADED, "tidy": RIGHT}, {"correct": -GRADED - 0.4, "tidy": np.ones(ROWS)}]
     assert severities(steps, tidy={})["correct"] == "warn"
 
