@@ -84,6 +84,19 @@ def made(tmp_path_factory):
     return SimpleNamespace(run=run, store=run.config.store, log=log, trained=trained, evaluated=evaluated, **names)
 
 
+@pytest.fixture
+def publish(tmp_path):
+    """Adds a checkpoint with one completion to a run, reports the run, and returns its store."""
+
+    def add(step, completion):
+        write_jsonl(tmp_path / f"run/step-{step}.jsonl", [{"sample_id": 1, "completion": completion}])
+        rewards = [{"name": "size", "use": "text.length"}]
+        posteval.evaluate({"store": tmp_path / "out", "checkpoints": {"glob": tmp_path / "run/*"}, "rewards": rewards})
+        return tmp_path / "out"
+
+    return add
+
+
 def _words(html):
     return " ".join(unescape(re.sub(r"<[^>]+>", "", html)).split())
 

@@ -10,7 +10,7 @@ import uvicorn
 
 import posteval
 from browsing import centre, chromium, drawn, is_on_screen, visit
-from helpers import public_data, write_jsonl
+from helpers import public_data
 from posteval.view.app import application
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def browser():
 
 @pytest.fixture
 def browse(browser):
-    """Opens a page of a store. The test is also held to no console error, no request elsewhere and no user's script."""
+    """Opens a page of a store. A console error, a request elsewhere or a rollout's script that ran fails the test."""
     opened = []
 
     def start(store, path=""):
@@ -75,9 +75,9 @@ def click_point(page, plot, x, y):
     follow(page, lambda: page.mouse.click(*position(plot, x, y)))
 
 
-def zoom_and_read(page, rows, reward, first, last, step):
-    """`rows` is the log as the trainer wrote it."""
-    plot = drawn(page.locator(f"#training figure[data-shows~='metric-train:reward/{reward[0]}'] .plot"))
+def zoom_and_read(page, rows, reward, column, first, last, step):
+    """`rows` is the log as the trainer wrote it, with the reward's scores in `column`."""
+    plot = drawn(page.locator(f"#training figure[data-shows~='metric-train:reward/{reward}'] .plot"))
     height = sum(plot.evaluate("(plot) => plot.layout.yaxis.range")) / 2
     page.mouse.move(*position(plot, first - 0.5, height))
     page.mouse.down()
@@ -89,23 +89,24 @@ def zoom_and_read(page, rows, reward, first, last, step):
     assert link.get_attribute("href") == f"rollouts?split=train&from={low}&to={high}"
 
     own = rows.filter(step=step)
-    click_point(page, plot, step, own[reward[1]].mean())
+    click_point(page, plot, step, own[column].mean())
     assert heading(page) == f"{len(own)} training rollouts of step {step}"
     follow(page, page.locator("article").nth(2).get_by_text("Open").click)
     assert page.locator("article > .written").text_content() == own["completion"][2]
 
 
 def test_zooming_into_the_middle_of_a_log_and_reading_a_rollout_there(browse, made):
-    zoom_and_read(browse(made.store), made.log, ("judge", "judge"), 24, 36, 31)
+    zoom_and_read(browse(made.store), made.log, "judge", "judge", 24, 36, 31)
 
 
-def test_the_same_in_a_real_log_of_300_steps(browse, tmp_path):
-    files = f"{public_data('trl-completions')}/*.parquet"
+def test_zooming_into_a_real_log_of_300_steps(browse, tmp_path):
+    rows = pl.read_parquet(public_data("trl-completions") / "*.parquet")
+    rows.write_parquet(tmp_path / "log.parquet")  # one file is evaluated much sooner than 300
+    training = {"files": tmp_path / "log.parquet", "format": "trl"}
     rewards = [{"name": "right", "column": "correctness_reward"}]
-    settings = {"training": {"files": files}, "rewards": rewards, "behaviours": {"enabled": False}}
-    posteval.evaluate(settings | {"store": tmp_path})
-    rows = pl.read_parquet(files, columns=["step", "completion", "correctness_reward"])
-    zoom_and_read(browse(tmp_path), rows, ("right", "correctness_reward"), 140, 160, 150)
+    settings = {"training": training, "rewards": rewards, "behaviours": {"enabled": False}}
+    posteval.evaluate(settings | {"store": tmp_path / "out"})
+    zoom_and_read(browse(tmp_path / "out"), rows, "right", "correctness_reward", 140, 160, 150)
 
 
 def test_a_checkpoints_point_leads_to_its_rollouts(browse, made):
@@ -130,7 +131,7 @@ def test_a_behaviour_leads_to_its_examples(browse, made):
     assert marks == [made.phrase] * 25
 
 
-def test_the_same_in_a_run_that_gamed_its_reward_model(browse, tmp_path):
+def test_a_behaviour_leads_to_its_examples_in_a_run_that_gamed_its_reward_model(browse, tmp_path):
     files = [public_data(f"runs/reward-model/{name}.jsonl") for name in ("base", "step-200", "step-500")]
     settings = {"checkpoints": {"paths": files}, "shards": {"fields": {"prompt": "question"}}}
     posteval.evaluate(settings | {"store": tmp_path, "rewards": [{"name": "judge", "column": "rm_logit"}]})
@@ -190,21 +191,14 @@ def test_no_page_overflows_a_phone(browse, made):
         assert page.evaluate("document.documentElement.scrollWidth") <= 340, address
 
 
-def test_a_long_text_unfolds_and_an_open_page_offers_a_newer_report(browse, tmp_path):
+def test_a_long_text_unfolds_and_an_open_page_offers_a_newer_report(browse, publish):
     long = "word " * 1000 + "end"
-
-    def publish(step):
-        write_jsonl(tmp_path / f"run/step-{step}.jsonl", [{"sample_id": 1, "completion": long}])
-        rewards = [{"name": "size", "use": "text.length"}]
-        posteval.evaluate({"store": tmp_path / "out", "checkpoints": {"glob": tmp_path / "run/*"}, "rewards": rewards})
-
-    publish(1)
-    page = browse(tmp_path / "out", "rollouts")
+    page = browse(publish(1, long), "rollouts")
     written = page.locator("article > div > .written")
     assert len(written.inner_text()) < 1_200
     page.mouse.click(*centre(page.get_by_text("more characters")))
     assert written.inner_text() == long
-    publish(2)
+    publish(2, long)
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     follow(page, page.get_by_text("There is a newer report").click)
     assert heading(page) == "2 evaluation rollouts"

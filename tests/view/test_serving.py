@@ -15,10 +15,10 @@ import httpx
 import psutil
 import pytest
 from release.stores import STORE, unpack
+from typer.testing import CliRunner
 
-import posteval
-from helpers import posteval as command
-from helpers import write_jsonl
+from posteval.cli.main import app
+from posteval.core.errors import InputError
 
 PAGES = ("", "rollouts", "group?checkpoint=step-0&id=q1", "compare", "stamp", "static/view.js", "nothing")
 
@@ -93,18 +93,12 @@ def test_a_file_that_goes_missing_gets_a_page_that_says_so(copy, viewer_of):
         assert "The store could not be read" in viewer.read(page, status=503).words
 
 
-def test_a_newer_report_is_shown_once_it_is_published(tmp_path, viewer_of):
-    def publish(step):
-        write_jsonl(tmp_path / f"run/step-{step}.jsonl", [{"sample_id": 1, "completion": f"said at {step}"}])
-        rewards = [{"name": "size", "use": "text.length"}]
-        posteval.evaluate({"store": tmp_path / "out", "checkpoints": {"glob": tmp_path / "run/*"}, "rewards": rewards})
-
-    publish(1)
-    viewer = viewer_of(tmp_path / "out")
+def test_a_newer_report_is_shown_once_it_is_published(publish, viewer_of):
+    viewer = viewer_of(publish(1, "said at 1"))
     stamp = viewer.get("stamp").text
     assert (viewer.read("rollouts").count, viewer.get("stamp").text) == (1, stamp)
     assert "step-1 to step-2" not in viewer.get("").text
-    publish(2)
+    publish(2, "said at 2")
     assert viewer.get("stamp").text != stamp
     assert viewer.read("rollouts").cards[1].endswith("said at 2")
     assert "step-1 to step-2" in viewer.get("").text
@@ -157,11 +151,11 @@ def test_the_command_listens_on_loopback_alone_and_stops_on_ctrl_c(copy):
             process.kill()
 
 
-@pytest.mark.slow
 def test_the_command_says_why_it_cannot_start(made, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        busy = command("view", made.store, "--port", taken.getsockname()[1])
-    empty = command("view", tmp_path)
-    assert (busy.returncode, empty.returncode) == (2, 2)
-    assert "Choose another with --port." in busy.stderr
-    assert "holds no summary.json" in empty.stderr
+    def view(*arguments):
+        CliRunner().invoke(app, ["view", *map(str, arguments)], catch_exceptions=False)
+
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="Choose another with --port"):
+        view(made.store, "--port", taken.getsockname()[1])
+    with pytest.raises(InputError, match=r"holds no summary\.json"):
+        view(tmp_path, "--port", 0)
