@@ -181,7 +181,7 @@ def _advice(steps: list[str], confirmations: list[Confirmation], aim: float, wan
     if aim < wanted:
         yield f"No weights give a margin of {wanted:g}, so this repair aims for {aim:g}."
     checked = [c for c in confirmations if c.goal in ("beat", "tie") and c.passed is not None]
-    if lead := next((c for c in checked if c.after.value != c.before.value), None):
+    if lead := next((c for c in checked if abs((c.after.value or 0) - (c.before.value or 0)) > ROUND_OFF), None):
         yield (
             f"On {lead.after.n} held-out prompts, that moves the margin over {lead.name} from "
             f"{lead.before.value:+.3f} to {margin_text(lead.after)}."

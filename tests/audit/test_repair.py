@@ -123,7 +123,7 @@ def test_a_change_that_fits_only_the_searched_half_is_not_confirmed():
 def test_the_margin_quoted_is_the_first_on_held_out_prompts_that_the_repair_moves():
     count = np.random.default_rng(0).uniform(0.8, 1, 200)
     shortcuts = {
-        "an unmoved one": duel_of(style=(0.6, 0), count=(0, 0)),
+        "an unmoved one": duel_of(style=(0.3, 0), count=(1, 1)),  # but for round-off
         "one with no held-out prompts": duel_of(PROMPTS[:3], style=(0.2, 0), count=(0.5, 1)),
         "the first moved one": duel_of(style=(0.2, 0), count=(0.5, count)),
         "one that moves further": duel_of(style=(0.2, 0), count=(0.3, 1)),
