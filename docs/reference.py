@@ -25,10 +25,6 @@ INTERVALS = {"share": "Wilson", "mean": "Student's t", "none": "none"}
 PLAIN_TYPES = {str: "text", int: "whole number", float: "number", bool: "true or false", type(None): ""}
 
 
-class UndocumentedError(Exception):
-    """A declaration lacks a text that its page needs."""
-
-
 def pages() -> dict[str, str]:
     blocks = {"findings.md": findings_page(), "metrics.md": metrics_page(), "configuration.md": configuration_page()}
     return {name: "\n\n".join([NOTICE, *page]) + "\n" for name, page in blocks.items()}
@@ -132,7 +128,7 @@ def keys_table(section: type[BaseModel]) -> str:
         [
             f"`{field.alias or name}`",
             type_in_words(field.annotation),
-            default_in_words(field),
+            "" if "If absent" in described.get(name, "") else default_in_words(field),
             required(described.get(name), f"{section.__name__}.{name}"),
         ]
         for name, field in section.model_fields.items()
@@ -177,7 +173,7 @@ def default_in_words(field: FieldInfo) -> str:
 
 def required(text: str | None, owner: str) -> str:
     if not text:
-        raise UndocumentedError(f"{owner} needs a description where it is declared.")
+        raise ValueError(f"{owner} needs a description where it is declared.")
     return text
 
 
