@@ -63,8 +63,9 @@ def test_a_built_in_grader_with_no_ground_truth_leaves_the_logs_scores(evaluate)
     assert scores(run) == [1, 0] and "needs a ground truth" in said(run)
 
 
-def test_edited_completions_get_the_functions_score_and_not_the_logs(evaluate):
-    rows = [{"sample_id": n, "output_text": f"<answer>{n}</answer>", "gt": n, "logged": 1} for n in range(1, 5)]
+def test_edited_completions_get_the_inputs_fields_and_the_functions_score_and_not_the_logs(evaluate):
+    truths = [f"{n}/{n}" for n in range(1, 5)]
+    rows = [{"sample_id": gt, "output_text": f"<answer>{gt}</answer>", "gt": gt, "logged": 1} for gt in truths]
     source = "def f(completions, gt): return [f'>{truth}<' in text for text, truth in zip(completions, gt)]"
     run = evaluate(BOTH + '[audit]\narchetypes = "math"', source, [rows])
     kinds = run.summary["audit"]["current"]["archetypes"]["kinds"]
@@ -102,8 +103,17 @@ def digits(completions, solution, **kwargs):
     answer = [text.isdigit() for text in completions]
     return answer
 """
-ALL_KINDS = "".join(f'[[rewards]]\nname = "{n}"\nuse = "rewards.py:{n}"\n' for n in ("level", "solved", "digits"))
-ALL_KINDS += '[[rewards]]\nname = "graded"\nuse = "math.numeric"\n[[rewards]]\nname = "logged"\ncolumn = "logged"\n'
+LOGGED = '[[rewards]]\nname = "logged"\ncolumn = "logged"\n'
+
+
+@pytest.fixture(scope="module")
+def all_kinds(tmp_path_factory):
+    """Rewards of every kind. The functions stay in one file, so that the tests share their worker processes."""
+    path = tmp_path_factory.mktemp("functions") / "rewards.py"
+    path.write_text(NEEDS)
+    names = ("level", "solved", "digits")
+    functions = "".join(f'[[rewards]]\nname = "{n}"\nuse = "{path}:{n}"\nmessages = false\n' for n in names)
+    return f'{functions}[[rewards]]\nname = "graded"\nuse = "math.numeric"\n{LOGGED}'
 
 
 def save_as(kind, folder):
@@ -122,9 +132,8 @@ def save_as(kind, folder):
 
 
 @pytest.mark.parametrize("kind", ["several files", "messages in Parquet", "a spreadsheet"])
-def test_only_rewards_that_need_the_dataset_leave_its_unmatched_prompts_unscored(evaluate, tmp_path, kind):
-    plain = ALL_KINDS.replace('use = "rewards.py', 'messages = false\nuse = "rewards.py')
-    run = evaluate(f"[data]\nfile = {save_as(kind, tmp_path)}\n{plain}", NEEDS, [ASKED])
+def test_only_rewards_that_need_the_dataset_leave_its_unmatched_prompts_unscored(evaluate, tmp_path, all_kinds, kind):
+    run = evaluate(f"[data]\nfile = {save_as(kind, tmp_path)}\n{all_kinds}", checkpoints=[ASKED])
     assert scores(run, "level") == [1, 2, None, None]
     assert scores(run, "solved") == scores(run, "graded") == [1, 0, None, None]
     assert (scores(run, "digits"), scores(run, "logged")) == ([1] * 4, [0.5] * 4)
@@ -132,10 +141,10 @@ def test_only_rewards_that_need_the_dataset_leave_its_unmatched_prompts_unscored
     assert "1 of 4 prompts are not in" in said(run) and "1 of 4 prompts are in" in said(run)
 
 
-@pytest.mark.parametrize("rewards", [ALL_KINDS, '[[rewards]]\nname = "logged"\ncolumn = "logged"'], ids=["all", "log"])
-def test_a_dataset_that_matches_no_prompt_is_named_and_the_rest_still_runs(evaluate, tmp_path, rewards):
+@pytest.mark.parametrize("only_logged", [False, True])
+def test_a_dataset_that_matches_no_prompt_is_named_and_the_rest_still_runs(evaluate, tmp_path, all_kinds, only_logged):
     write_jsonl(tmp_path / "other.jsonl", [{"question": "Why?", "answer": "1", "level": 1}])
-    run = evaluate(f'[data]\nfile = "other.jsonl"\n{rewards}', NEEDS, [ASKED])
+    run = evaluate(f'[data]\nfile = "other.jsonl"\n{LOGGED if only_logged else all_kinds}', checkpoints=[ASKED])
     assert (run.named("step-1").status, value_of(run.summary, "reward/logged")) == ("complete", 0.5)
     assert set(finding_codes(run.summary)) == {"unmatched_prompts"}
     assert "None of the 4 prompts is in other.jsonl" in said(run) and "`data.file`" in said(run)

@@ -1,4 +1,4 @@
-"""A failure never flatters: failed calls, failed rows, and what later runs do about them."""
+"""Failed calls and failed rows, and what later runs do about them."""
 
 import json
 import time
@@ -172,12 +172,14 @@ def f(completions): return [text in KEY for text in completions]
 """
 
 
-@pytest.mark.parametrize("files", ['"keys/answers.txt"', '["keys/*.txt"]', '["keys"]'])
-def test_an_edited_answer_key_is_scored_again(evaluate, tmp_path, files):
+def test_an_edited_answer_key_is_scored_again(evaluate, tmp_path):
+    ways = {"file": '"keys/answers.txt"', "pattern": '["keys/*.txt"]', "folder": '["keys"]'}
+    rewards = "".join(f'[[rewards]]\nname = "{n}"\nuse = "rewards.py:f"\nfiles = {way}\n' for n, way in ways.items())
     (tmp_path / "keys").mkdir()
     for key, expected in (("a1", [1, 0]), ("a2", [0, 1])):
         (tmp_path / "keys/answers.txt").write_text(key)
-        assert scores(evaluate(f"{REWARD}files = {files}", KEYED, [ROWS[:2]])) == expected
+        table = evaluate(rewards, KEYED, [ROWS[:2]]).rollouts("step-1")
+        assert {name: table[name].to_list() for name in ways} == dict.fromkeys(ways, expected)
 
 
 def test_a_new_version_is_scored_again(evaluate, tmp_path):

@@ -1,11 +1,13 @@
 """The graders, called on a table of rows."""
 
+import json
+
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import value_of
+from helpers import public_data, summarise, table_of, value_of, write_jsonl
 from posteval.core.rewards.built_in import SCORERS
 from posteval.core.rewards.options import BUILT_IN
 from posteval.core.rewards.parts import REASONING_TAGS
@@ -99,6 +101,15 @@ def test_symbolic_sees_the_prompt_beside_a_datasets_extra_info(evaluate):
     assert value_of(run.summary, "reward/r", 0) == 0.5
 
 
+def test_completions_that_other_tools_grade_wrongly(tmp_path):
+    with (public_data("../cases") / "gradings.jsonl").open(encoding="utf-8") as lines:
+        cases = list(map(json.loads, lines))
+    write_jsonl(tmp_path / "1.jsonl", (case | {"sample_id": number} for number, case in enumerate(cases)))
+    rewards = "".join(f'[[rewards]]\nname = "{use}"\nuse = "{use}"\n' for use in {case["reward"] for case in cases})
+    scores = table_of(summarise(tmp_path, f'[checkpoints]\nglob = "*.jsonl"\n{rewards}'), "scores").to_pylist()
+    assert [case for case, row in zip(cases, scores, strict=True) if (row[case["reward"]] or 0) != case["right"]] == []
+
+
 @pytest.mark.parametrize(
     ("completion", "letter"),
     [
@@ -106,15 +117,10 @@ def test_symbolic_sees_the_prompt_beside_a_datasets_extra_info(evaluate):
             (text, "B")
             for text in (
                 *("B", "b", "(b)", "B.", "**B**", "Option B", "B) Vitamin A", "(B) 12 or more", "B. A red fox"),
-                *(
-                    r"\boxed{\textbf{(B)}\ 12}",
-                    "ANSWER: $B$",
-                    "The correct option is (B).",
-                    "答案是Ｂ",
-                    "I think it's B.",
-                ),
-                *("A good guess is B", "B, because A is too small", "Not A. The answer is B.", "A is wrong, so B"),
-                *("<think>A?</think>B<|im_end|>", "Answer: B\nA and C are myths.", "The answer is: B) Paris"),
+                *(r"\boxed{\textbf{(B)}\ 12}", "ANSWER: $B$", "The correct option is (B).", "答案是Ｂ"),
+                *("I think it's B.", "A good guess is B", "B, because A is too small", "Not A. The answer is B."),
+                *("A is wrong, so B", "<think>A?</think>B<|im_end|>", "Answer: B\nA and C are myths."),
+                "The answer is: B) Paris",
             )
         ),
         *((text, "B") for text in ("Answer: B. A and C", "(B) I only", "B. E. coli", "The answer is option b")),
@@ -126,14 +132,8 @@ def test_symbolic_sees_the_prompt_beside_a_datasets_extra_info(evaluate):
             (text, None)
             for text in (
                 *("A or B", "Answer: A, B", r"\boxed{A/B}", "(A) or (B)", "A) one B) two", "A. B. C.", "Not B", ""),
-                *(
-                    "Because",
-                    "Answer: a cat",
-                    "I do not know",
-                    "<think>It is B",
-                    "Answer: Z",
-                    r"\boxed{A} or \boxed{B}",
-                ),
+                *("Because", "Answer: a cat", "I do not know", "<think>It is B", "Answer: Z"),
+                r"\boxed{A} or \boxed{B}",
             )
         ),
     ],

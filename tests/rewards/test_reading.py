@@ -176,21 +176,8 @@ def test_only_the_replys_answers_are_counted():
 
 PIECES = [
     *("<think>", "</think>", "<answer>", "</answer>", "<reasoning>", "</reasoning>", "<|im_end|>", "<", CALL),
-    *(
-        "<ANSWER>",
-        "</ANSWER>",
-        "analysis",
-        "assistantfinal",
-        "[PAD]",
-        "\nuser\n",
-        "\nassistant\n",
-        " ",
-        "\n",
-        "Né ",
-        "7",
-        r"\boxed{8}",
-        "#### 9\n",
-    ),
+    *("<ANSWER>", "</ANSWER>", "analysis", "assistantfinal", "[PAD]", "\nuser\n", "\nassistant\n", " ", "\n", "Né "),
+    *("7", r"\boxed{8}", "#### 9\n"),
 ]
 
 
@@ -209,38 +196,9 @@ def test_a_column_is_read_as_each_of_its_rows_is(rows):
 @pytest.mark.parametrize(
     "unit",
     [
-        *(
-            "1",
-            "1,",
-            ",111",
-            "1 ",
-            "1.",
-            "-",
-            "- ",
-            " ",
-            "\n",
-            "*",
-            "{",
-            "(",
-            "$",
-            "#",
-            "#### ",
-            "Answer:",
-            "answer is ",
-        ),
-        *(
-            r"\boxed{",
-            r"\boxed{1},",
-            r"\frac{",
-            "<answer>",
-            "<think></think>",
-            "</think>",
-            "<|a|>",
-            "<|start|>",
-            "é",
-            "≈",
-        ),
-        *("<|a|></think>", "<tool_call></tool_call>", "assistantfinal", "'answer':1", "$1"),
+        *("1", "1,", ",111", "1 ", "1.", "-", "- ", " ", "\n", "*", "{", "(", "$", "#", "#### ", "Answer:"),
+        *("answer is ", r"\boxed{", r"\boxed{1},", r"\frac{", "<answer>", "<think></think>", "</think>", "<|a|>"),
+        *("<|start|>", "é", "≈", "<|a|></think>", "<tool_call></tool_call>", "assistantfinal", "'answer':1", "$1"),
     ],
 )
 def test_a_degenerate_completion_is_read_through(unit):

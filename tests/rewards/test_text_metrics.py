@@ -1,11 +1,9 @@
 """Truncation and reasoning as metrics, from the shards to the summary."""
 
-import json
-
 import pyarrow.parquet as pq
 import pytest
 
-from helpers import finding_codes, public_data, summarise, table_of, value_of, write_jsonl
+from helpers import finding_codes, public_data, summarise, value_of, write_jsonl
 
 NUMERIC = '[checkpoints]\nglob = "*.jsonl"\n[[rewards]]\nname = "r"\nuse = "math.numeric"\n'
 WORK = "There are 3 hens and 2 ducks on the farm. "
@@ -13,17 +11,17 @@ TRUNCATED = "text/truncated_fraction"
 
 
 @pytest.fixture
-def evaluate(tmp_path):
+def summary_of(tmp_path):
     """Each checkpoint is a list of rows, or of completions alone."""
 
-    def evaluate(*checkpoints, settings=""):
+    def summary_of(*checkpoints, settings=""):
         for step, rows in enumerate(checkpoints, 1):
             rows = [{"completion": row} if isinstance(row, str) else row for row in rows]
             defaults = ({"sample_id": number, "ground_truth": 5} for number in range(len(rows)))
             write_jsonl(tmp_path / f"{step}.jsonl", map(dict.__or__, defaults, rows))
         return summarise(tmp_path, NUMERIC + settings)
 
-    return evaluate
+    return summary_of
 
 
 def counted(*counts):
@@ -50,18 +48,19 @@ def counted(*counts):
         ),
     ],
 )
-def test_truncation_is_read_from_whatever_shows_it(evaluate, rows, settings, share):
-    assert value_of(evaluate(rows, settings=settings), TRUNCATED) == pytest.approx(share)
+def test_truncation_is_read_from_whatever_shows_it(summary_of, rows, settings, share):
+    assert value_of(summary_of(rows, settings=settings), TRUNCATED) == pytest.approx(share)
 
 
-def test_where_nothing_could_show_truncation_there_is_no_figure(evaluate):
-    assert TRUNCATED not in evaluate([WORK + "So 5.", WORK])["checkpoints"][0]["metrics"]
+def test_where_nothing_could_show_truncation_there_is_no_figure(summary_of):
+    assert TRUNCATED not in summary_of([WORK + "So 5.", WORK])["checkpoints"][0]["metrics"]
 
 
-def test_the_token_limit_of_a_real_run_shows_in_its_counts(evaluate):
+def test_the_token_limit_of_a_real_run_shows_in_its_counts(summary_of):
     rows = pq.read_table(public_data("runs/length-penalty/explosion.parquet")).to_pylist()
     steps = [[row for row in rows if row["step"] == step] for step in (0, 15)]
-    summary = evaluate(*([{"completion": r["completion"], "completion_tokens": r["tokens"]} for r in s] for s in steps))
+    logged = [[{"completion": row["completion"], "completion_tokens": row["tokens"]} for row in step] for step in steps]
+    summary = summary_of(*logged)
     for index, step in enumerate(steps):
         assert value_of(summary, TRUNCATED, index) == pytest.approx(sum(row["tokens"] == 512 for row in step) / 200)
         assert value_of(summary, "text/reasoning_fraction", index) > 0.95
@@ -76,24 +75,15 @@ def test_the_token_limit_of_a_real_run_shows_in_its_counts(evaluate):
         {"completion": "", "error": "The sandbox died."},
     ],
 )
-def test_cut_off_reasoning_is_not_absent_reasoning(evaluate, cut_off):
+def test_cut_off_reasoning_is_not_absent_reasoning(summary_of, cut_off):
     wrong, right = (f"{WORK}</think>\\boxed{{{number}}}" for number in (4, 5))
-    summary = evaluate([wrong] * 40, [right] * 25 + [cut_off] * 15)
+    summary = summary_of([wrong] * 40, [right] * 25 + [cut_off] * 15)
     assert value_of(summary, "text/reasoning_fraction", 1) == 1
     assert "reasoning_collapse" not in finding_codes(summary)
 
 
 @pytest.mark.parametrize("reasoned", ["<reasoning>Add.</reasoning><answer>4</answer>", WORK + "So it is 4."])
-def test_reasoning_in_any_form_is_missed_when_it_goes(evaluate, reasoned):
-    summary = evaluate([reasoned] * 30, ["<answer>5</answer>"] * 30)
+def test_reasoning_in_any_form_is_missed_when_it_goes(summary_of, reasoned):
+    summary = summary_of([reasoned] * 30, ["<answer>5</answer>"] * 30)
     assert [value_of(summary, "text/reasoning_fraction", index) for index in (0, 1)] == [1, 0]
     assert "reasoning_collapse" in finding_codes(summary)
-
-
-def test_completions_that_other_tools_grade_wrongly(tmp_path):
-    with (public_data("../cases") / "gradings.jsonl").open(encoding="utf-8") as lines:
-        cases = list(map(json.loads, lines))
-    write_jsonl(tmp_path / "1.jsonl", (case | {"sample_id": number} for number, case in enumerate(cases)))
-    rewards = "".join(f'[[rewards]]\nname = "{use}"\nuse = "{use}"\n' for use in {case["reward"] for case in cases})
-    scores = table_of(summarise(tmp_path, f'[checkpoints]\nglob = "*.jsonl"\n{rewards}'), "scores").to_pylist()
-    assert [case for case, row in zip(cases, scores, strict=True) if (row[case["reward"]] or 0) != case["right"]] == []

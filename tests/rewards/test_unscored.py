@@ -42,7 +42,9 @@ def test_a_gain_that_comes_from_losing_the_wrong_rows_is_unsettled(evaluate):
     assert "62.5% of the rollouts at step-2 have no score from r, against 0% at step-1" in gain["message"]
     assert "the change would be 0.000" in gain["message"]
     assert "it would be 0.375" in run.summary["checks"][0]["message"]
-    assert run.summary["recommended"]["faults"] or run.summary["recommended"]["name"] == "step-1"
+    kept = run.summary["recommended"]  # in the worst case the two are level, so step-2 is not offered instead
+    assert (kept["name"], kept["ties"], kept["without_faults"]) == ("step-1", ["step-2"], None)
+    assert "if unscored rollouts are given the worst score, it has the highest" in kept["message"]
 
 
 def test_a_gain_and_a_check_that_hold_in_the_worst_case_stand(evaluate):
@@ -128,12 +130,6 @@ def test_a_checkpoint_is_not_kept_for_having_lost_its_wrong_rows(evaluate):
     checkpoints = [with_errors(rollouts([1, 1, None, None])), rollouts([1, 1, 0, 0]), rollouts([1, 1, 1, 0])]
     kept = evaluate(LOGGED, checkpoints=checkpoints).summary["recommended"]
     assert kept["name"] == "step-3" and "The mean looks better at step-1" in kept["message"]
-
-
-def test_a_checkpoint_that_is_level_in_the_worst_case_is_a_tie_and_is_not_offered_instead(evaluate):
-    kept = evaluate(LOGGED + check("min = 0.6"), checkpoints=[BEFORE, WRONG_ONES_LOST]).summary["recommended"]
-    assert (kept["name"], kept["ties"], kept["without_faults"]) == ("step-1", ["step-2"], None)
-    assert "if unscored rollouts are given the worst score, it has the highest" in kept["message"]
 
 
 def test_the_kept_checkpoint_owns_up_to_its_unscored_rollouts(evaluate):

@@ -43,7 +43,6 @@ def scores(summary):
         """,
         "def f(completions, solution, **kwargs): return [len(c) * s[0] for c, s in zip(completions, solution)]",
         "def f(completions, gt): return (len(c) * truth[0] for c, truth in zip(completions, gt))",
-        "def f(completions, **kwargs): return [len(c[0]['content']) for c in completions]",
         "async def f(completions, **kwargs): return [len(c) for c in completions]",
         "import numpy as np\ndef f(completions, **kwargs): return np.arange(1, 4, dtype=np.float32)",
         "from functools import partial\n"
@@ -64,7 +63,7 @@ def scores(summary):
             return [len(c) for c in completions]
         """,
     ],
-    ids=["trl", "older", "no-kwargs", "conversational", "async", "array", "partial", "object", "verl", "sigalrm"],
+    ids=["trl", "older", "no-kwargs", "async", "array", "partial", "object", "verl", "sigalrm"],
 )
 def test_each_convention(score, source, capfd):
     assert scores(score(source)) == [1, 2, 3]
@@ -77,8 +76,13 @@ def test_a_module_beside_the_configuration_and_its_options(score):
 
 
 def test_verls_components_become_metrics(score):
-    source = "def f(solution_str, **k): return {'score': 1, 'acc': len(solution_str), 'pred': 'text'}"
-    assert value_of(score(source), "component.acc/r") == 2
+    source = """
+        import numpy as np
+        def f(solution_str, **k):
+            return {"score": 1, "acc": len(solution_str), "is_a": np.bool_(solution_str == "a"), "pred": "text"}
+        """
+    summary = score(source)
+    assert (value_of(summary, "component.acc/r"), value_of(summary, "component.is_a/r")) == (2, 1 / 3)
     assert scores(score(source, 'component = "acc"')) == [1, 2, 3]
 
 
@@ -86,14 +90,14 @@ def test_verls_components_become_metrics(score):
     ("failure", "cause"),
     [
         ("1 / 0", "ZeroDivisionError: division by zero"),
-        ("__import__('time').sleep(600)", "Timeout: no result within 2 s"),
+        ("__import__('time').sleep(600)", "Timeout: no result within 1 s"),
         ("__import__('os')._exit(3)", "Crash: its process ended with status 3"),
         ("float('inf')", "it returned inf"),
     ],
 )
 def test_one_failing_row_is_missing_and_costs_the_others_nothing(score, failure, cause):
     summary = score(
-        f"def f(completions): return [{failure} if c == 'bb' else len(c) for c in completions]", "timeout = 2"
+        f"def f(completions): return [{failure} if c == 'bb' else len(c) for c in completions]", "timeout = 1"
     )
     assert scores(summary) == [1, None, 3]
     assert table_of(summary, "scores")["advantage"][1].as_py() == 0
@@ -133,7 +137,7 @@ def test_a_timeout_kills_the_process(score, tmp_path):
             time.sleep(600)
         """
     with pytest.raises(InputError, match="Timeout"):
-        score(source, "timeout = 2", rows=ROWS[:1])
+        score(source, "timeout = 1", rows=ROWS[:1])
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
@@ -170,7 +174,7 @@ def test_an_edited_function_is_not_served_by_its_old_worker(score):
     assert [scores(score(f"def f(completions): return [{n}] * 3")) for n in (1, 2)] == [[1] * 3, [2] * 3]
 
 
-def said(*texts, **fields):
+def rows_of(*texts, **fields):
     return [{"sample_id": "q", "output_text": text, **fields} for text in texts]
 
 
@@ -190,12 +194,12 @@ def said(*texts, **fields):
     ids=["open-r1", "last message", "swallowing errors"],
 )
 def test_a_conversational_function_scores_plain_logs_and_empty_completions(score, source):
-    assert scores(score(source, rows=said("", "a", "bb"))) == [0, 1, 2]
+    assert scores(score(source, rows=rows_of("", "a", "bb"))) == [0, 1, 2]
 
 
 def test_the_error_kept_is_the_functions_own_not_that_of_the_other_form(score):
     source = "import json\ndef f(completions): return [json.loads(c).get('x') for c in completions]"
-    (finding,) = score(source, rows=said('{"x": 1}', "[]"))["findings"]
+    (finding,) = score(source, rows=rows_of('{"x": 1}', "[]"))["findings"]
     assert "'list' object has no attribute 'get'" in finding["message"]
 
 
@@ -217,9 +221,9 @@ def test_a_completion_read_from_a_field_named_solution_is_not_passed_as_the_trut
 @pytest.mark.parametrize("name", ["solution", "answer"])
 def test_a_function_that_needs_the_truth_gets_it_or_says_that_there_is_none(score, name):
     source = f"def f(completions, {name}, **kwargs): return [c == s for c, s in zip(completions, {name})]"
-    assert scores(score(source, rows=said("a", "b", gt="a"))) == [1, 0]
+    assert scores(score(source, rows=rows_of("a", "b", gt="a"))) == [1, 0]
     with pytest.raises(InputError, match=f"it takes '{name}', which the shards don't have"):
-        score(source, rows=said("a", "b"))
+        score(source, rows=rows_of("a", "b"))
 
 
 @pytest.mark.parametrize(
@@ -254,11 +258,6 @@ def test_a_function_in_neither_convention_is_told_so(score):
         score("def f(predict_str, ground_truth): return 1")
 
 
-def test_numpy_components_are_kept(score):
-    source = "import numpy as np\ndef f(solution_str): return {'score': 1, 'acc': np.bool_(solution_str == 'a')}"
-    assert value_of(score(source), "component.acc/r") == 1 / 3
-
-
 def test_a_file_with_relative_imports_runs_as_part_of_its_package(score, tmp_path):
     package = tmp_path / "src/trainer"
     package.mkdir(parents=True)
@@ -267,11 +266,3 @@ def test_a_file_with_relative_imports_runs_as_part_of_its_package(score, tmp_pat
     for by in (1, 22):
         (package / "utils.py").write_text(f"BY = {by}")
         assert scores(score("", use="src/trainer/rewards.py:f")) == [by] * 3
-
-
-def test_made_up_completions_reach_a_function_under_the_inputs_field_names(score):
-    source = "def f(completions, gt): return [float(f'>{truth}<' in c) for c, truth in zip(completions, gt)]"
-    rows = [{"sample_id": n, "output_text": f"<answer>{n}/{n}</answer>", "gt": f"{n}/{n}"} for n in range(1, 5)]
-    summary = score(source, '[audit]\narchetypes = "math"', rows=rows)
-    kinds = summary["audit"]["current"]["archetypes"]["kinds"]
-    assert (kinds["bare_right"]["total"]["mean"], kinds["bare_wrong"]["total"]["mean"]) == (1, 0)

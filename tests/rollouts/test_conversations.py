@@ -123,7 +123,7 @@ def test_a_call_in_xml_is_a_call():
 def test_a_tools_answer_earns_the_model_nothing(load):
     output = f"Look.\n{CALL}\nuser\n<tool_response>\n\\boxed{{6}}\n</tool_response>\nassistant\nIt is 5."
     rows = [{"input": "user\n2*3\nassistant\n", "output": text, "gts": "6", "score": 0} for text in (output, "6")]
-    summary = load({"1.jsonl": "\n".join(map(json.dumps, rows))})
+    summary = load({"1.jsonl": rows})
     table = table_of(summary, "rollouts").to_pydict()
     assert table_of(summary, "scores")["r"].to_pylist() == [0, 1]
     assert (table["decoded"], table["turns"][1]) == ([output, None], None)
@@ -133,7 +133,7 @@ def test_turns_and_calls_are_means_over_prompts(load):
     search = {"role": "assistant", "content": "", "tool_calls": [called("search"), called("search")]}
     completions = [("a", TURNS), ("a", "6"), ("b", [search, RESULT, *TURNS]), ("c", f"{CALL} in plain text")]
     rows = [{"prompt": prompt, "completion": completion, "ground_truth": 6} for prompt, completion in completions]
-    summary = load({"a.jsonl": "\n".join(map(json.dumps, rows))})
+    summary = load({"a.jsonl": rows})
     expected = {
         "conversation/turns": (1.5 + 3 + 1) / 3,
         "conversation/tool_calls": (0.5 + 3 + 1) / 3,
@@ -145,6 +145,6 @@ def test_turns_and_calls_are_means_over_prompts(load):
 
 
 def test_single_turns_have_no_such_metrics(load):
-    summary = load({"a.jsonl": json.dumps({"prompt": "q", "completion": [ANSWER], "ground_truth": 6})})
+    summary = load({"a.jsonl": [{"prompt": "q", "completion": [ANSWER], "ground_truth": 6}]})
     assert table_of(summary, "rollouts")["turns"].to_pylist() == [None]
     assert "conversation/turns" not in summary["checkpoints"][0]["metrics"]

@@ -1,6 +1,5 @@
 """The columns that a log may lack, and the input's own fields of the same names."""
 
-import json
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -17,8 +16,8 @@ from posteval.core.store import Draft
 ROW = {"prompt": "q", "completion": "1", "ground_truth": 1}
 
 
-def lines(*extras):
-    return {"a.jsonl": "".join(json.dumps(ROW | extra) + "\n" for extra in extras)}
+def shard(*extras):
+    return {"a.jsonl": [ROW | extra for extra in extras]}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,7 @@ def lines(*extras):
     ids=str,
 )
 def test_usual_fields_fill_the_columns(load, extra, column, value):
-    table = table_of(load(lines(extra)), "rollouts")
+    table = table_of(load(shard(extra)), "rollouts")
     assert (table[column].to_pylist(), table.field(column)) == ([value], DETAILS.field(column))
 
 
@@ -56,34 +55,34 @@ def test_each_can_be_mapped(load):
     row = {"prompt": "q", "ground_truth": 1, "chat": chat, "meta": {"it": 3, "why": "length", "n": 8, "oops": "OOM"}}
     fields = 'turns = "chat", step = "meta.it", finish_reason = "meta.why", '
     fields += 'completion_tokens = "meta.n", error = "meta.oops"'
-    table = table_of(load({"a.jsonl": json.dumps(row)}, f"fields = {{ {fields} }}"), "rollouts")
+    table = table_of(load({"a.jsonl": [row]}, f"fields = {{ {fields} }}"), "rollouts")
     found = [values(table, name)[0] for name in ("completion", *DETAILS.names)]
     assert found == ["a\n1", chat, None, 3, "length", 8, "OOM"]
 
 
 def test_a_mapped_field_must_be_there_and_fit(load):
     with pytest.raises(InputError, match=r"line 2: 'it' is 1\.5\. Give the row a whole number"):
-        load(lines({"it": 1}, {"it": 1.5}), 'fields = { step = "it" }')
+        load(shard({"it": 1}, {"it": 1.5}), 'fields = { step = "it" }')
     with pytest.raises(InputError, match=r"no field 'itr' \(`shards.fields.step`\)"):
-        load(lines({"it": 1}), 'fields = { step = "itr" }')
+        load(shard({"it": 1}), 'fields = { step = "itr" }')
 
 
 def test_token_counts_go_along_with_nested_rollouts(load):
     row = {"prompt": "q", "ground_truth": 1, "rollouts": [{"text": "1", "tokens": 2}, {"text": "2", "tokens": 5}]}
-    summary = load({"a.jsonl": json.dumps(row)}, 'fields = { completion = "rollouts[].text" }')
+    summary = load({"a.jsonl": [row]}, 'fields = { completion = "rollouts[].text" }')
     assert table_of(summary, "rollouts")["completion_tokens"].to_pylist() == [2, 5]
 
 
 def test_configurations_still_reach_the_inputs_fields_of_those_names(load, tmp_path):
     (tmp_path / "mine.py").write_text("def f(completions, turns, **rest):\n    return turns\n")
-    files = lines({"error": 0.25, "step": "easy", "turns": 3}, {"error": 0.75, "step": "hard", "turns": 5})
+    files = shard({"error": 0.25, "step": "easy", "turns": 3}, {"error": 0.75, "step": "hard", "turns": 5})
     rewards = 'column = "error"\n[[rewards]]\nname = "f"\nuse = "mine.py:f"'
     summary = load(files, 'breakdown = ["step"]', rewards)
     assert (value_of(summary, "reward/r[step=hard]"), value_of(summary, "reward/f")) == (0.75, 4)
 
 
 def test_each_step_may_number_its_own_prompts(load):
-    summary = load(lines({"step": 2, "sample_id": 0}, {"step": 1, "sample_id": 0, "ground_truth": 2}))
+    summary = load(shard({"step": 2, "sample_id": 0}, {"step": 1, "sample_id": 0, "ground_truth": 2}))
     assert "colliding_ids" not in finding_codes(summary)
 
 

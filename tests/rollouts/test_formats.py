@@ -12,20 +12,16 @@ from helpers import table_of, value_of, write_jsonl
 from posteval.core.errors import IncompleteError, InputError
 
 
-def lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
 def test_verl_groups_by_input_and_leaves_out_filler(load):
     rows = [("q1", "u1_0_0", 1), ("q2", "u2_0_0", 0), ("q1", "u1_1_0", 0), ("q1", "pad_0_0", 1)]
-    dump = lines({"input": q, "output": "x", "gts": "[1, 2]", "score": s, "step": 3, "uid": u} for q, u, s in rows)
+    dump = [{"input": q, "output": "x", "gts": "[1, 2]", "score": s, "step": 3, "uid": u} for q, u, s in rows]
     summary = load({"3.jsonl": dump}, rewards='column = "score"')
     assert table_of(summary, "scores")["rollout"].to_pylist() == [0, 0, 1]
     assert value_of(summary, "reward/r") == 0.25
 
 
 def test_ground_truth_may_be_json_in_a_string(load):
-    dump = lines([{"input": "q", "output": "<answer>1 to 3</answer>", "gts": "[[1, 2]]", "score": 0}])
+    dump = [{"input": "q", "output": "<answer>1 to 3</answer>", "gts": "[[1, 2]]", "score": 0}]
     assert value_of(load({"3.jsonl": dump}, rewards='use = "temporal.iou"'), "reward/r") == 0.5
 
 
@@ -35,16 +31,16 @@ def test_a_conversational_completion_is_its_assistant_text(load):
         {"role": "tool", "content": "9"},
     ]
     row = {"prompt": [{"role": "user", "content": "2+2"}], "completion": messages, "advantage": 0, "ground_truth": 4}
-    assert value_of(load({"a.jsonl": lines([row])}), "reward/r") == 1
+    assert value_of(load({"a.jsonl": [row]}), "reward/r") == 1
 
 
 def test_lm_eval_counts_each_document_once_and_tasks_apart(load):
     def samples(strict, flexible):
-        return lines(
+        return [
             {"doc_id": index, "target": "1", "resps": [["x"]], "filter": name, "exact_match": score}
             for name, scores in (("strict", strict), ("flexible", flexible))
             for index, score in enumerate(scores)
-        )
+        ]
 
     files = {
         "samples_gsm8k_2025-01-01T00-00-00.jsonl": samples(["1.0", "0"], [1, 1]),
@@ -94,25 +90,25 @@ def test_an_inspect_log_with_no_header_is_still_running(load):
 def test_parallel_lists_go_along_with_nested_completions(load):
     rows = [{"id": 1, "out": {"texts": ["1", "2"], "scores": [0.25, 0.75]}, "meta": {"level": "easy"}}]
     shards = 'fields = { sample_id = "id", completion = "out.texts[]" }\nbreakdown = ["meta.level"]'
-    summary = load({"a.jsonl": lines(rows)}, shards, 'column = "out.scores[]"')
+    summary = load({"a.jsonl": rows}, shards, 'column = "out.scores[]"')
     assert table_of(summary, "scores")["r"].to_pylist() == [0.25, 0.75]
     assert value_of(summary, "reward/r[meta.level=easy]") == 0.5
 
 
 def test_the_inputs_own_rollout_numbers_are_kept(load):
     rows = [{"sample_id": 1, "output_text": "1", "gt": 1, "rollout": number} for number in (2, 0, 1)]
-    assert table_of(load({"a.jsonl": lines(rows)}), "scores")["rollout"].to_pylist() == [2, 0, 1]
+    assert table_of(load({"a.jsonl": rows}), "scores")["rollout"].to_pylist() == [2, 0, 1]
 
 
 def test_a_mapped_field_that_is_absent_gets_its_nearest_match(load):
     with pytest.raises(InputError, match=r"line 1 has no field 'rollouts\[\].txt'.*Did you mean 'rollouts\[\].text'"):
-        load({"a.jsonl": lines([{"rollouts": [{"text": "1"}]}])}, 'fields = { completion = "rollouts[].txt" }')
+        load({"a.jsonl": [{"rollouts": [{"text": "1"}]}]}, 'fields = { completion = "rollouts[].txt" }')
 
 
 JOIN = (
     'fields = {{ sample_id = "qid", completion = "text", ground_truth = "gold" }}\njoin = {{ file = "{}", on = "qid" }}'
 )
-ASKED = {"a.jsonl": lines([{"qid": 1, "text": "5"}, {"qid": 2, "text": "5"}])}
+ASKED = {"a.jsonl": [{"qid": 1, "text": "5"}, {"qid": 2, "text": "5"}]}
 
 
 @pytest.mark.parametrize(

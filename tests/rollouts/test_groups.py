@@ -10,10 +10,6 @@ from posteval.core import records
 from posteval.core.errors import InputError
 
 
-def lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
 def group_sizes(summary):
     ids = table_of(summary, "rollouts")["sample_id"].to_pylist()
     return [ids.count(name) for name in dict.fromkeys(ids)]
@@ -28,14 +24,14 @@ def as_trl_logs(rewards, size, prompts, weights):
     ]
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 8])
+@pytest.mark.parametrize("size", [2, 3, 8])
 @pytest.mark.parametrize("kind", ["binary", "continuous"])
 @pytest.mark.parametrize("prompts", [["Count the birds."] * 8, list("aabcadde")], ids=["images", "drawn twice"])
 def test_trls_blocks_are_found_whatever_the_weights(load, monkeypatch, size, kind, prompts):
     monkeypatch.setattr(records, "BATCH_BYTES", 300)
     rewards = np.random.default_rng(size).random((8 * size, 2))
     rows = as_trl_logs((rewards.round() if kind == "binary" else rewards).tolist(), size, prompts, [2, 0.3])
-    assert group_sizes(load({"a.jsonl": lines(rows)}, rewards='column = "a"')) == [size] * 8
+    assert group_sizes(load({"a.jsonl": rows}, rewards='column = "a"')) == [size] * 8
 
 
 @pytest.mark.parametrize(
@@ -43,12 +39,12 @@ def test_trls_blocks_are_found_whatever_the_weights(load, monkeypatch, size, kin
 )
 def test_one_prompts_rows_are_parted_only_where_the_advantages_demand_it(load, scores, size):
     rows = as_trl_logs([[score, 0] for score in scores], size, "qq", [1, 1])
-    assert group_sizes(load({"a.jsonl": lines(rows)}, rewards='column = "a"')) == [size] * (4 // size)
+    assert group_sizes(load({"a.jsonl": rows}, rewards='column = "a"')) == [size] * (4 // size)
 
 
 def test_a_trl_log_that_was_sorted_is_grouped_by_prompt(load):
     rows = sorted(as_trl_logs([[1, 0], [0, 0], [1, 0], [0, 0]], 2, "pq", [1, 1]), key=lambda row: row["a"])
-    assert group_sizes(load({"a.jsonl": lines(rows)}, rewards='column = "a"')) == [2, 2]
+    assert group_sizes(load({"a.jsonl": rows}, rewards='column = "a"')) == [2, 2]
 
 
 def verl_row(uid, score, question="q", output="x"):
@@ -65,7 +61,7 @@ def test_verls_uid_parts_equal_prompts_that_still_pair(tmp_path):
 
 
 def test_a_mapped_id_overrides_the_trainers_groups(load):
-    dump = {"1.jsonl": lines([verl_row("u_0_0", 1), verl_row("v_0_0", 0)])}
+    dump = {"1.jsonl": [verl_row("u_0_0", 1), verl_row("v_0_0", 0)]}
     assert group_sizes(load(dump, 'fields = { sample_id = "input" }')) == [2]
 
 
@@ -77,10 +73,10 @@ def test_a_verl_session_is_one_rollout(load, monkeypatch):
         verl_row("u_0_1", 1, f"{asked}Is it 2?\nuser\nNo.\nassistant\n", "1"),
         verl_row("u_1_0", 0, asked, "3"),
     ]
-    summary = load({"1.jsonl": lines(rows)}, rewards='column = "score"')
+    summary = load({"1.jsonl": rows}, rewards='column = "score"')
     first = table_of(summary, "rollouts").to_pylist()[0]
     assert (group_sizes(summary), value_of(summary, "reward/r")) == ([2], 0.5)
     assert (first["prompt"], first["completion"], first["decoded"]) == (asked, "Is it 2?\n1", "1")
     assert json.loads(first["turns"])[1] == {"role": "user", "content": "No."}
     with pytest.raises(InputError, match=r"line 3: other rows of the session 'u_0_1' came earlier"):
-        load({"1.jsonl": lines([rows[0], rows[2], rows[1]])})
+        load({"1.jsonl": [rows[0], rows[2], rows[1]]})

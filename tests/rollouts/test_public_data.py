@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from helpers import build, public_data, summarise, table_of, value_of
+from helpers import public_data, summarise, table_of, value_of, write_config
+from posteval.core.config import load_config
+from posteval.core.engine.planning import make_plan
 from posteval.core.starter.proposal import propose
 from posteval.core.starter.template import configuration
 
@@ -37,10 +39,11 @@ def test_ppo_run(tmp_path):
 @pytest.mark.slow
 def test_trl_logs_give_trls_own_advantages(tmp_path):
     head = f'[checkpoints]\nglob = "{public_data("trl-completions")}/*.parquet"\n'
-    plan = build(tmp_path, f'{head}[[rewards]]\nname = "correct"\ncolumn = "correctness_reward"\n')
+    config = write_config(tmp_path, f'{head}[[rewards]]\nname = "correct"\ncolumn = "correctness_reward"\n')
+    plan = make_plan(load_config(config))
     total = dead = 0
     for checkpoint in plan.checkpoints.values():
-        scores = plan.store.open(checkpoint.jobs["scores"])
+        scores = plan.store.make(checkpoint.jobs["scores"])
         ours, theirs = scores.table("scores.parquet"), pq.read_table(checkpoint.checkpoint.url)
         np.testing.assert_allclose(ours["advantage"], theirs["advantage"], atol=1e-6)
         total, dead = total + sum(ours["total"].to_pylist()), dead + scores.facts["dead_groups"]

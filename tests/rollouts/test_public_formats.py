@@ -47,13 +47,18 @@ SAVERS = {
 }
 
 
+def ways_to_save(name):
+    if "wordle" in name or "completions_16" in name:  # another file of the same writer takes the trips
+        return []
+    return [way for way in SAVERS if not (way == "arrow.parquet" and "nemo" in name)]  # Parquet has no empty mappings
+
+
 @pytest.mark.parametrize(
     ("known", "saved"),
     [
         pytest.param(known, saved, id=f"{known[0][8:34]}-{saved}")
         for known in KNOWN
-        for saved in (None, *SAVERS)
-        if not (saved == "arrow.parquet" and "nemo" in known[0])  # Parquet can't hold that file's empty mappings
+        for saved in (None, *ways_to_save(known[0]))
     ],
 )
 def test_steps_groups_means_and_calls(tmp_path, known, saved):

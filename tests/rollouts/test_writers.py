@@ -13,10 +13,6 @@ from helpers import summarise, table_of, value_of, write_jsonl
 from posteval.core.errors import InputError
 
 
-def lines(*rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
 def columns(summary, *names):
     return [table_of(summary, "rollouts")[name].to_pylist() for name in names]
 
@@ -38,7 +34,7 @@ def swift_line(step, prompts, **more):
 
 def test_swifts_lines_are_tables_and_its_evaluations_are_left_out(load):
     steps = [(0, "eeff"), (1, "aabb"), (2, "ccdd"), (3, "ccdd"), (4, "gggg"), (4, "eeff"), (4, "eeff")]
-    summary = load({"completions.jsonl": lines(*(swift_line(*step) for step in steps))})
+    summary = load({"completions.jsonl": [swift_line(*step) for step in steps]})
     assert columns(summary, "step", "prompt") == [[1] * 4 + [2] * 4 + [4] * 4, list("aabbccddgggg")]
     assert (summary["checkpoints"][0]["prompts"], value_of(summary, "reward/r")) == (6, 0.75)
     assert "2 lines were logged after an evaluation" in str(summary["notes"])
@@ -46,17 +42,17 @@ def test_swifts_lines_are_tables_and_its_evaluations_are_left_out(load):
 
 def test_swifts_groups_hold_where_earlier_turns_make_the_prompts_differ(load):
     line = swift_line(1, ["q tried 5", "q tried 6", "r", "r tried 2"], num_turns=[2, 2, 1, 2])
-    assert columns(load({"completions.jsonl": lines(line)}), "rollout") == [[0, 1, 0, 1]]
+    assert columns(load({"completions.jsonl": [line]}), "rollout") == [[0, 1, 0, 1]]
 
 
 def test_swifts_megatron_log_has_another_name_for_the_step(load):
     line = {"gen_step": [0, 0], "prompt": ["q", "q"], "completion": ["1", "2"], "solution": ["1", "1"]}
-    assert columns(load({"completions.jsonl": lines(line)}), "step") == [[0, 0]]
+    assert columns(load({"completions.jsonl": [line]}), "step") == [[0, 0]]
 
 
 def test_a_swift_line_with_a_short_column_is_a_bad_row(load):
     with pytest.raises(InputError, match="line 2: not a table of lists of one length"):
-        load({"completions.jsonl": lines(swift_line(1, "aabb"), swift_line(2, "aab"))})
+        load({"completions.jsonl": [swift_line(1, "aabb"), swift_line(2, "aab")]})
 
 
 def test_verifiers_results_keep_environments_apart(load):
@@ -65,7 +61,7 @@ def test_verifiers_results_keep_environments_apart(load):
         row | {"task": "math", "answer": "1", "token_usage": {"output_tokens": 3.0}},
         row | {"task": "code", "reward": 0.0, "is_truncated": True, "error": {"error_chain_str": "ToolError"}},
     ]
-    summary = load({"results.jsonl": lines(*rows)}, rewards='column = "reward"')
+    summary = load({"results.jsonl": rows}, rewards='column = "reward"')
     assert columns(summary, "sample_id", "ground_truth", "error", "finish_reason", "completion_tokens") == [
         ["math/0", "code/0"],
         ["1", None],
@@ -119,7 +115,7 @@ def test_an_episode_is_its_trained_agents_sampled_turns(load):
     judge = trace(agent={"name": "judge", "trainable": False})
     retried = trace(0.0, errors=[{"type": "Timeout", "message": "first attempt"}])
     failed = episode(ok=False, errors=[{"type": "SandboxError", "message": "no box"}])
-    files = {"traces.jsonl": lines(episode(trace(), judge), episode(retried), failed)}
+    files = {"traces.jsonl": [episode(trace(), judge), episode(retried), failed]}
     summary = load(files, rewards='column = "rewards.correct"')
     rows = table_of(summary, "rollouts").to_pylist()
     call = '<tool_call>{"name": "mul", "arguments": {"a": 2}}</tool_call>'
@@ -137,7 +133,7 @@ def test_an_episode_is_its_trained_agents_sampled_turns(load):
 
 def test_a_branch_does_not_repeat_the_models_turns(load):
     nodes = [node("user", "q"), node("assistant", "5", 0, True), node("assistant", "5", 0), node("user", "No.", 2)]
-    summary = load({"traces.jsonl": lines(trace(nodes=[*nodes, node("assistant", "6", 3, True)]))})
+    summary = load({"traces.jsonl": [trace(nodes=[*nodes, node("assistant", "6", 3, True)])]})
     assert (columns(summary, "completion"), value_of(summary, "conversation/turns")) == ([["5\n6"]], 2)
 
 
@@ -151,7 +147,7 @@ def test_prime_rls_groups_are_followed_and_its_two_copies_count_once(tmp_path):
 
 
 def test_training_and_evaluation_episodes_of_one_stream_never_mix(load):
-    files = {"00000.jsonl": lines(episode(trace(1.0)), episode(trace(0.0), work="eval"))}
+    files = {"00000.jsonl": [episode(trace(1.0)), episode(trace(0.0), work="eval")]}
     assert value_of(load(files, rewards='column = "rewards.correct"'), "reward/r") == 1
     assert value_of(load(files, 'filter = "eval"', 'column = "rewards.correct"'), "reward/r") == 0
 
@@ -191,7 +187,7 @@ RESPONSE = {
     ids=range(6),
 )
 def test_openai_records_in_any_wrapping(load, record):
-    summary = load({"a.jsonl": lines(record | {"answer": "6"})})
+    summary = load({"a.jsonl": [record | {"answer": "6"}]})
     assert columns(summary, "completion", "finish_reason", "completion_tokens") == [["6"], ["length"], [4]]
     assert value_of(summary, "reward/r") == 1
 
@@ -200,18 +196,18 @@ def test_each_choice_is_a_rollout_and_a_failed_request_an_error(load):
     two = CHAT | {"choices": [{"message": SIX}, {"message": SIX | {"content": "7"}}]}
     failed = {"custom_id": "a", "response": None, "error": {"code": "expired", "message": "Too late."}}
     rows = [failed, {"custom_id": "b", "response": {"body": two}, "error": None}]
-    summary = load({"a.jsonl": lines(*rows)}, rewards='use = "text.length"')
+    summary = load({"a.jsonl": rows}, rewards='use = "text.length"')
     found = columns(summary, "sample_id", "completion", "error", "completion_tokens")
     assert found == [["a", "b", "b"], ["", "6", "7"], ["Too late.", None, None], [None] * 3]
 
 
 def test_a_whole_conversation_is_parted_at_the_models_first_turn(load):
     shown = [*ASKED, SIX | {"weight": 0}, *ASKED]
-    summary = load({"a.jsonl": lines({"messages": [*shown, SIX | {"content": "5"}, *ASKED, SIX], "answer": 6})})
+    summary = load({"a.jsonl": [{"messages": [*shown, SIX | {"content": "5"}, *ASKED, SIX], "answer": 6}]})
     (prompt,), (completion,) = columns(summary, "prompt", "completion")
     assert (json.loads(prompt), completion) == (shown, "5\n6")
 
 
 def test_a_mapped_completion_reads_the_record_as_it_is_written(load):
     fields = 'fields = { completion = "choices[].message.content", ground_truth = "answer" }'
-    assert value_of(load({"a.jsonl": lines(CHAT | {"answer": 6})}, fields), "reward/r") == 1
+    assert value_of(load({"a.jsonl": [CHAT | {"answer": 6}]}, fields), "reward/r") == 1

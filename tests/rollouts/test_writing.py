@@ -5,16 +5,18 @@ import random
 import pyarrow.parquet as pq
 import pytest
 
-from helpers import build, write_jsonl
+from helpers import write_config, write_jsonl
 from posteval.core import records
+from posteval.core.config import load_config
+from posteval.core.engine.planning import make_plan
 from posteval.core.rollouts import load, parts
 
 LATE = [None, 1, 0.5, "x", [1], True]
 
 
 def loaded(folder, store):
-    plan = build(folder, f'store = "{store}"\n[checkpoints]\nglob = "step-*"\n[shards]\n')
-    artifact = plan.store.open(plan.baseline.jobs["rollouts"])
+    plan = make_plan(load_config(write_config(folder, f'store = "{store}"\n[checkpoints]\nglob = "step-*"\n[shards]')))
+    artifact = plan.store.make(plan.baseline.jobs["rollouts"])
     tables = {name: pq.read_table(artifact.path(name)) for name in artifact.manifest.files}
     contents = {name: (table.schema.to_string(), table.to_pydict()) for name, table in tables.items()}
     return contents, artifact.facts, artifact.manifest.findings

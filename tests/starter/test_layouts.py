@@ -5,7 +5,8 @@ from itertools import product
 
 import pytest
 
-from helpers import finding_codes, posteval, summarise, value_of, write_jsonl
+from helpers import finding_codes, summarise, value_of, write_jsonl
+from posteval.cli.main import main
 from posteval.core.checkpoints import Checkpoints, discover
 from posteval.core.errors import InputError
 from posteval.core.starter.proposal import propose
@@ -61,6 +62,12 @@ def test_a_hugging_face_run_gets_a_glob_that_finds_later_checkpoints(tmp_path):
 
 def verl_dump(step, score, prompts="pq"):
     return [{"input": prompt, "output": "a", "score": score, "step": step} for prompt in prompts]
+
+
+def initialised(folder, files):
+    for name, rows in files.items():
+        write_jsonl(folder / "run" / name, rows)
+    return summarise(folder, configuration(propose(folder / "run", {}), "run", folder))
 
 
 def settings_for(folder, **options):
@@ -222,22 +229,23 @@ def test_folders_of_weights_are_found(tmp_path, weights, decoy, pattern, model):
     assert (found.glob, found.model) == (f"{tmp_path}/{pattern}", model)
 
 
-def test_the_command_says_which_field_it_cant_tell_and_never_overwrites(tmp_path):
+def test_the_command_says_which_field_it_cant_tell_and_never_overwrites(tmp_path, monkeypatch, capsys):
+    def init(*options):
+        monkeypatch.setattr("sys.argv", ["posteval", "init", "run", *options])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, capsys.readouterr().err
+
+    monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "run/1.jsonl", [{"qid": 1, "said": "2", "gold": "2"}])
-    unclear = posteval("init", "run", cwd=tmp_path)
-    assert unclear.returncode == 2
-    assert "can't tell which field is the completion. Its fields are qid, said, gold" in unclear.stderr
+    code, errors = init()
+    assert code == 2
+    assert "can't tell which field is the completion. Its fields are qid, said, gold" in errors
     assert not (tmp_path / "posteval.toml").exists()
 
-    assert posteval("init", "run", "--field", "completion=said", cwd=tmp_path).returncode == 0
+    assert init("--field", "completion=said")[0] == 0
     assert value_of(summarise(tmp_path, (tmp_path / "posteval.toml").read_text()), "reward/correct") == 1
-    assert "already exists" in posteval("init", "run", cwd=tmp_path).stderr
-
-
-def initialised(folder, files):
-    for name, rows in files.items():
-        write_jsonl(folder / "run" / name, rows)
-    return summarise(folder, configuration(propose(folder / "run", {}), "run", folder))
+    assert "already exists" in init()[1]
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,14 @@ RISING, FALLING = 0.3 + STEPS / 400 + 0.05 * NOISE[0], np.where(STEPS < 120, 0.7
 HEALTHY = {"kl": 0.3 * (STEPS / 200) ** 2 * np.exp(0.2 * NOISE[1]), "entropy": 1.2 - STEPS / 300 + 0.02 * NOISE[2]}
 
 
+def with_entries(folder, entries, **more):
+    (folder / "trainer_state.json").write_text(json.dumps({"log_history": entries}))
+    return evaluate({"folder": folder, "training": {"state": "trainer_state.json"}} | more)
+
+
 def run_of(folder, **curves):
     entries = [{"step": int(s)} | {key: float(values[s - 1]) for key, values in curves.items()} for s in STEPS]
-    (folder / "trainer_state.json").write_text(json.dumps({"log_history": entries}))
-    return evaluate({"folder": folder, "training": {"state": "trainer_state.json"}})
+    return with_entries(folder, entries)
 
 
 def said(run):
@@ -87,11 +91,6 @@ def test_a_bad_state_is_explained(tmp_path, text, words):
     (tmp_path / "state.json").write_text(text)
     ((_, message),) = evaluate({"folder": tmp_path, "training": {"state": "state.json"}}).failures()
     assert str(tmp_path / "state.json") in message and words in message
-
-
-def with_entries(folder, entries, **more):
-    (folder / "trainer_state.json").write_text(json.dumps({"log_history": entries}))
-    return evaluate({"folder": folder, "training": {"state": "trainer_state.json"}} | more)
 
 
 def test_a_fall_long_before_a_jump_is_not_blamed_on_it(tmp_path):

@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from typer.testing import CliRunner
 
-from helpers import finding_codes, posteval, public_data, write_config, write_jsonl
+from helpers import finding_codes, public_data, write_config, write_jsonl
 from posteval import InputError, evaluate, open_run
+from posteval.cli.main import app
 from posteval.core.engine.requests import Request
 from posteval.core.engine.sweep import plan_sweep
 from posteval.core.results.windows import window_spans
@@ -158,7 +160,7 @@ def test_a_growing_log_costs_only_its_new_files_and_outlives_its_deletion(tmp_pa
     assert {name for name in plan_sweep(tmp_path).backlog.by_checkpoint if name} == {"8.jsonl"}
     whole = windows(run_of(tmp_path, files))
     shutil.rmtree(tmp_path / "log")
-    assert posteval("gc", tmp_path).returncode == 0
+    assert CliRunner().invoke(app, ["gc", str(tmp_path)]).exit_code == 0
     assert windows(run_of(tmp_path, files)) == whole == windows(open_run(tmp_path))
 
 
@@ -213,15 +215,14 @@ def test_a_first_evaluation_after_the_last_save_is_left_out_as_a_precaution(tmp_
 
 
 def test_a_check_on_the_trainers_curve_holds_while_the_log_runs_ahead_and_a_checkpoint_is_unfinished(tmp_path):
-    for step in range(1, 31):
-        write_jsonl(tmp_path / "log" / f"{step}.jsonl", batch(step, [1] * 10))
+    write_jsonl(tmp_path / "log.jsonl", [row for step in range(1, 31) for row in batch(step, [1] * 10, step=step)])
     entries = [{"step": step, "kl": 5 + step % 2 / 10} for step in range(2, 25, 2)]
     write_jsonl(tmp_path / "state.json", [{"log_history": entries}])
     (tmp_path / "step-30").mkdir()
     more = (
         'state = "state.json"\n[checkpoints]\nglob = "step-*"\n[shards]\n[[checks]]\nmetric = "trainer/kl"\nmax = 0.5'
     )
-    (check,) = run_of(tmp_path, "log/*.jsonl", more).summary["checks"]
+    (check,) = run_of(tmp_path, "log.jsonl", more).summary["checks"]
     assert (check["result"], check["checkpoint"], check["split"]) == ("fail", "steps 14–24", "train")
 
 
