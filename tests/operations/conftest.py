@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -14,11 +15,12 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from operations.support import shared_server
 
 from helpers import write_config, write_jsonl
 from posteval.core.engine.requests import Request
 from posteval.core.engine.sweep import plan_sweep
-from posteval.flows.server import LocalServer, using
+from posteval.flows.server import using
 
 DEADLINE = 300
 PROMPTS, ROLLOUTS = 12, 4
@@ -54,12 +56,13 @@ def gated(completions, **_):
 
 
 def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + DEADLINE
+    deadline, pause = time.monotonic() + DEADLINE, 0.01
     while time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             if result := condition():
                 return result
-        time.sleep(0.2)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.25)
     pytest.fail(f"Gave up waiting for {what}.")
 
 
@@ -195,8 +198,16 @@ class Api:
     def __init__(self, url):
         self.url, self.env = url, {"PREFECT_API_URL": url}
 
+    def get(self, path):
+        return self._ask("GET", path)
+
     def post(self, path, **body):
-        return httpx.post(f"{self.url}/{path}", json=body, timeout=DEADLINE).raise_for_status().json()
+        return self._ask("POST", path, json=body)
+
+    def _ask(self, method, path, **options):
+        no_certificates = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading them takes longer than a request
+        answer = httpx.request(method, f"{self.url}/{path}", timeout=DEADLINE, verify=no_certificates, **options)
+        return answer.raise_for_status().json()
 
     def flow_runs(self, flow, config):
         """Those that have started, oldest first."""
@@ -249,23 +260,8 @@ def api_at():
     return Api
 
 
-@pytest.fixture(scope="session")
-def prefect_home(tmp_path_factory):
-    return tmp_path_factory.mktemp("prefect")
-
-
-@pytest.fixture(scope="session")
-def prefect_server(prefect_home):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PREFECT_HOME", str(prefect_home))
-        patch.setenv("PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL", "0.2")
-        server = LocalServer()
-    yield server
-    server.stop()
-
-
 @pytest.fixture
-def api(prefect_server):
+def api():
     """The server that the tests share. Flows that are called in the test run against it."""
-    with using(prefect_server):
-        yield Api(prefect_server.url)
+    with using(shared_server()):
+        yield Api(shared_server().url)

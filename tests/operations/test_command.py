@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from operations.support import posteval_here
 
 from helpers import posteval, write_jsonl
 
@@ -62,11 +63,11 @@ def test_ctrl_c_exits_at_once_and_the_next_run_goes_on(run, api, processes):
     assert finished.items() <= run.manifests().items()
 
 
-def test_the_embedded_server_ends_with_a_run_that_is_killed(run, processes, until, prefect_home):
+def test_the_embedded_server_ends_with_a_run_that_is_killed(run, processes, until):
     run.configure(run.GATED)
     run.save(0, says="wait")
     run.close_gate()
-    process = processes.posteval("run", run.config, env={"PREFECT_HOME": str(prefect_home)})
+    process = processes.posteval("run", run.config)
     run.held_at_gate()
     children = psutil.Process(process.pid).children()
     assert any("posteval.flows.server_process" in child.cmdline() for child in children)
@@ -116,10 +117,10 @@ def test_a_run_with_nothing_to_do_imports_neither_prefect_nor_torch(run):
     assert run.files() == before
 
 
-def test_a_flow_called_from_python_brings_its_own_server(run, processes, prefect_home):
+def test_a_flow_called_from_python_brings_its_own_server(run, processes):
     run.save(0, 10)
     code = f"from posteval.flows import backfill; print('verdict', backfill({run.config!r}, every=10)['verdict'])"
-    process = processes.start(sys.executable, "-c", code, env={"PREFECT_HOME": str(prefect_home)})
+    process = processes.start(sys.executable, "-c", code)
     assert process.wait(600) == 0
     assert process.output().splitlines()[-1] == f"verdict {run.published()['verdict']}"
     assert "Traceback" not in process.output()
@@ -133,7 +134,7 @@ def test_a_store_of_a_newer_format_is_refused_untouched(run, command):
     (run.store / "store.json").write_text('{"format_version": 2}')
     run.save(10)
     before = run.files()
-    refused = posteval(command, run.config)
+    refused = posteval_here(command, run.config)
     assert refused.returncode == 2
     assert "store format 2" in refused.stderr
     assert run.files() == before

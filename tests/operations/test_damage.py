@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from operations.support import posteval_here
 from release.stores import STORE, unpack
 
 import posteval
@@ -223,14 +224,15 @@ def test_a_damaged_frozen_slice_is_never_frozen_again(run, damage):
 def test_the_slice_command_refuses_too_until_the_edition_is_raised(run):
     write_corpus(run.folder)
     run.configure(RETENTION)
-    first = command("slice", run.config).stdout
+    first = posteval_here("slice", run.config).stdout
+    assert first.startswith("s")
     for path in run.store.glob("artifacts/*slice/*/sections.parquet"):
         garble(path)
-    refused = command("slice", run.config)
+    refused = posteval_here("slice", run.config)
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "raise retention.edition" in refused.stderr
     run.configure(RETENTION + "edition = 2\n")
-    assert command("slice", run.config).stdout == first
+    assert posteval_here("slice", run.config).stdout == first
 
 
 def test_the_frozen_slice_and_the_records_are_synced_to_disk(run, monkeypatch):

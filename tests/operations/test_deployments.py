@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -11,11 +12,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.resources import files
 from pathlib import Path
 
-import httpx
 import pytest
 import yaml
-from prefect.blocks.notifications import CustomWebhookNotificationBlock
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from operations.support import posteval_here
 
 from helpers import posteval
 
@@ -51,7 +50,7 @@ def postgres(processes, until):
         ready = [programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "prefect", "-d", "postgres"]
         until(lambda: subprocess.run(ready, timeout=60).returncode == 0, "PostgreSQL")
         yield f"postgresql+asyncpg://prefect@127.0.0.1:{port}/postgres"
-        server.send_signal(3)  # an immediate shutdown, which takes its children with it
+        server.send_signal(signal.SIGQUIT)  # an immediate shutdown, which takes its children with it
         server.wait(60)
 
 
@@ -64,13 +63,16 @@ def production(postgres, processes, until, api_at, tmp_path):
     processes.module(
         "prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui", env=api.env | database
     )
-    until(lambda: httpx.get(f"{api.url}/health").is_success, "the Prefect server")
+    until(lambda: api.get("health"), "the Prefect server")
     return api
 
 
 @pytest.fixture
 def alerts(production):
     """What the shipped automation sends, through a webhook on loopback."""
+    from prefect.blocks.notifications import CustomWebhookNotificationBlock
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
     received = []
 
     class Hook(BaseHTTPRequestHandler):
@@ -91,7 +93,7 @@ def alerts(production):
 
 
 def start(api, flow, **parameters):
-    deployment = httpx.get(f"{api.url}/deployments/name/posteval-{flow}/toy-run", timeout=60).raise_for_status().json()
+    deployment = api.get(f"deployments/name/posteval-{flow}/toy-run")
     return api.post(f"deployments/{deployment['id']}/create_flow_run", parameters=parameters)["id"]
 
 
@@ -100,7 +102,7 @@ def test_two_workers_run_the_deployments(run, production, alerts, processes, unt
 
     def ended(run_id):
         def state():
-            found = httpx.get(f"{api.url}/flow_runs/{run_id}", timeout=60).json()["state"]
+            found = api.get(f"flow_runs/{run_id}")["state"]
             return found["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and found
 
         return until(state, "the flow run to end")
@@ -158,6 +160,6 @@ def test_two_workers_run_the_deployments(run, production, alerts, processes, unt
 
 
 def test_deploy_needs_a_server(run):
-    refused = posteval("deploy", run.config)
+    refused = posteval_here("deploy", run.config)
     assert refused.returncode == 2
     assert "Set PREFECT_API_URL" in refused.stderr

@@ -6,11 +6,9 @@ import socket
 import fsspec
 import pyarrow.fs
 import pytest
+from operations.support import collect
 
 import posteval
-from posteval.core.config import load_config
-from posteval.core.engine.gc import find_garbage, remove
-from posteval.core.engine.planning import make_plan
 from posteval.core.engine.requests import Request
 from posteval.core.engine.retries import is_transient
 from posteval.core.engine.sweep import plan_sweep
@@ -80,8 +78,7 @@ def test_a_run_on_a_file_server_equals_the_local_one(run, origin):
     shutil.rmtree(run.folder / "run/checkpoint-0")
     run.configure('[advantage]\nestimator = "rloo"', **places)
     assert run.accuracy(posteval.evaluate(run.config).summary) == run.right
-    plan = make_plan(load_config(run.config))
-    assert {item.why for item in remove(plan.store, find_garbage(plan))} == {"superseded"}
+    assert set(collect(run.config).values()) == {"superseded"}
     assert len(list(run.folder.glob("evals/out/artifacts/scores/*/manifest.json"))) == 2
     assert len(posteval.open_run(places["store"]).rollouts("checkpoint-0")) == 48
 

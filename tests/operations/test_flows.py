@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import httpx
 import pytest
 
 from posteval import flows
@@ -92,7 +91,7 @@ def test_workers_bound_the_pool_and_gpu_work_runs_one_at_a_time(run, api, monkey
     assert peaks["any"] <= 2
 
 
-def test_a_passing_error_is_retried_and_bad_input_is_not(run, api, loads):
+def test_a_transient_error_is_retried_and_bad_input_is_not(run, api, loads):
     run.save(0, 10, 20, 30)
     (run.folder / "run/checkpoint-30/rank_1.jsonl").write_text("not json\n{}\n")
 
@@ -149,7 +148,7 @@ def test_prefects_graph_leads_from_loading_to_scoring_to_the_covariance_to_the_r
 
     def graph():
         """What Prefect's UI draws."""
-        nodes = dict(httpx.get(f"{api.url}/flow_runs/{flow_run['id']}/graph-v2", timeout=60).json()["nodes"])
+        nodes = dict(api.get(f"flow_runs/{flow_run['id']}/graph-v2")["nodes"])
         steps = {id: node["label"].partition(":")[0] for id, node in nodes.items()}
         edges = {(steps.get(parent["id"]), steps[id]) for id, node in nodes.items() for parent in node["parents"]}
         return ("group covariance", "write report") in edges and edges
@@ -157,13 +156,12 @@ def test_prefects_graph_leads_from_loading_to_scoring_to_the_covariance_to_the_r
     edges = until(graph, "the graph")
     assert {("load eval shards", "score rewards"), ("score rewards", "group covariance")} <= edges
     assert not any(later == "load eval shards" for _, later in edges)
-    # They are arguments of the task, and no mere order of waiting.
+    # The earlier tasks are its arguments. It does not merely wait for them.
     tasks = {task["id"]: task for task in api.task_runs(flow_run)}
     covariance = next(task for task in tasks.values() if task["name"].endswith("(covariance)"))
     for parameter, step in (("rollouts", "load eval shards"), ("scores", "score rewards")):
-        assert {tasks[given["id"]]["name"].partition(":")[0] for given in covariance["task_inputs"][parameter]} == {
-            step
-        }
+        inputs = [tasks[given["id"]] for given in covariance["task_inputs"][parameter]]
+        assert {task["name"].partition(":")[0] for task in inputs} == {step}
 
 
 def test_each_failed_check_and_finding_is_announced_once(run, api, until):

@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import pytest
+from operations.support import collect, posteval_here
 
-from helpers import posteval, write_jsonl
+from helpers import write_jsonl
 from posteval.core.config import load_config
 from posteval.core.engine.gc import find_garbage, remove
 from posteval.core.engine.planning import make_plan
@@ -20,11 +21,6 @@ from posteval.core.store import Store
 from posteval.core.store.owners import owned_name
 
 LENGTH = '[[rewards]]\nname = "length"\nuse = "text.length"\nweight = {}\n'
-
-
-def collect(config):
-    plan = make_plan(load_config(config))
-    return [item.url.removeprefix(f"{plan.store.url}/") for item in remove(plan.store, find_garbage(plan))]
 
 
 def nothing_to_redo(config):
@@ -47,11 +43,11 @@ def test_it_leaves_what_a_fresh_store_would_hold_and_a_dry_run_leaves_all(run):
     superseded, before = run.manifests().keys() - fresh, run.files()
     assert superseded
 
-    listed = posteval("gc", run.config, "--dry-run")
+    listed = posteval_here("gc", run.config, "--dry-run")
     assert {line.split()[-1] for line in listed.stdout.splitlines()[:-1]} == superseded
     assert run.files() == before
 
-    assert f"Removed {len(superseded)} superseded" in posteval("gc", run.config).stdout
+    assert f"Removed {len(superseded)} superseded" in posteval_here("gc", run.config).stdout
     assert run.manifests().keys() == fresh
     assert nothing_to_redo(run.config)
     assert run.results(run.sweep()) == expected
@@ -61,7 +57,7 @@ def test_results_stay_until_an_edited_configuration_has_run(run):
     run.save(0)
     run.sweep()
     run.configure(LENGTH.format(0.1))
-    assert collect(run.config) == []
+    assert collect(run.config) == {}
 
 
 def test_a_deleted_checkpoints_results_stay_and_can_still_be_rescored(run):
@@ -70,7 +66,7 @@ def test_a_deleted_checkpoints_results_stay_and_can_still_be_rescored(run):
     expected = run.undisturbed(LENGTH.format(0.1))
     shutil.rmtree(run.folder / "run/checkpoint-0")
     run.sweep()
-    assert collect(run.config) == []
+    assert collect(run.config) == {}
     run.configure(LENGTH.format(0.1))
     assert run.results(run.sweep()) == expected
 
@@ -81,7 +77,7 @@ def test_another_configuration_of_the_store_keeps_its_results(run):
     run.sweep(other)
     run.configure()
     run.sweep()
-    assert collect(run.config) == []
+    assert collect(run.config) == {}
     assert nothing_to_redo(other)
 
 
@@ -107,7 +103,7 @@ def test_another_run_with_the_same_names_keeps_its_deleted_checkpoints(run, othe
     shutil.rmtree(other_run.folder / "run/checkpoint-0")
     run.save(0, 10)
     assert run.accuracy(run.sweep()) == run.right
-    assert collect(run.config) == []
+    assert collect(run.config) == {}
     place = make_plan(load_config(other_run.config)).history.place
     records = [record for record in all_records(Store(str(run.store))) if place.has(record.checkpoint)]
     assert [record.checkpoint.url for record in records] == [
@@ -149,7 +145,7 @@ def test_only_the_stores_own_files_of_ended_processes_go(run, monkeypatch):
 
     monkeypatch.setattr("posteval.core.engine.leases.EXPIRE_SECONDS", 0.01)
     time.sleep(0.05)
-    assert collect(run.config) == [f"tmp/{elsewhere}"]
+    assert collect(run.config) == {f"tmp/{elsewhere}": "abandoned"}
 
 
 def test_an_artifact_stays_if_a_sweep_comes_to_need_it_after_gc_has_looked(run):

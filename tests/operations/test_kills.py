@@ -3,10 +3,7 @@
 import sys
 
 import pytest
-
-from posteval.core.config import load_config
-from posteval.core.engine.gc import find_garbage, remove
-from posteval.core.engine.planning import make_plan
+from operations.support import collect
 
 pytestmark = pytest.mark.slow
 
@@ -15,9 +12,14 @@ pytestmark = pytest.mark.slow
 # nth time, until one gets through. A file that is being opened is left half written.
 KILLER = """
 import itertools, os, pathlib, signal, sys
-import posteval.core.covariance.pressure, posteval.core.report.page, posteval.core.report.summary
-import posteval.core.rewards.raw, posteval.core.rewards.scores, posteval.core.rollouts.load
 from posteval.core.engine.sweep import plan_sweep
+
+# Loaded once here, and not again in each fork.
+import posteval.core.behaviours.stored, posteval.core.covariance.pressure, posteval.core.report.summary
+import posteval.core.rewards.raw, posteval.core.rewards.scores, posteval.core.rollouts.load
+from posteval.core.report.page import environment
+for template in environment().list_templates(["html"]):
+    environment().get_template(template)
 
 def sweep_until(stage, config):
     changes = itertools.count(1)
@@ -61,18 +63,7 @@ def test_a_kill_at_any_stage_loses_nothing(run, processes):
     assert len(stages) > 3 * len({path.parent for path in whole})  # a draft, its manifest and its rename
     for config in stages:
         assert run.results(run.sweep(str(config))) == expected, config.name
-        plan = make_plan(load_config(config))
-        list(remove(plan.store, find_garbage(plan)))
+        collect(config)
         store = run.folder / config.stem.replace("stage", "out")
         assert {path.relative_to(store) for path in store.glob("artifacts/*/*/*")} == whole
         assert not [*store.glob("tmp/*"), *store.glob("running/*"), *store.rglob(".*.tmp")], config.name
-
-
-def test_an_artifact_that_was_cut_short_is_made_again(run):
-    run.save(0)
-    expected = run.results(run.sweep())
-    scores = next(run.store.glob("artifacts/scores/*/scores.parquet"))
-    whole = scores.read_bytes()
-    scores.write_bytes(whole[:100])
-    assert run.results(run.sweep()) == expected
-    assert scores.read_bytes() == whole

@@ -7,19 +7,18 @@ import sys
 import time
 
 import pytest
+from operations.support import collect
 
 import posteval
 from posteval import flows
-from posteval.core.config import load_config
 from posteval.core.engine import leases
-from posteval.core.engine.gc import find_garbage, remove
 from posteval.core.engine.leases import lease, live_leases
-from posteval.core.engine.planning import make_plan
 from posteval.core.store import Store
 
-DAY = 24 * 3600
+HOUR = 3600
+DAY = 24 * HOUR
 ELSEWHERE = f"{'0' * 8}-1-{'0' * 32}"
-# A sweep in another container, whose clock is off, with a draft that it doesn't touch. Minutes pass in seconds.
+# A sweep in another container, whose clock is off, with a draft that it doesn't touch. It has worked for an hour.
 CONTAINER = """
 import socket, sys, time
 socket.gethostname = lambda: "another-container"
@@ -28,21 +27,18 @@ time.time = lambda: now() + offset
 from posteval.core.engine import leases
 from posteval.core.store import Store
 from posteval.core.store.owners import owned_name
-leases.RENEW_SECONDS, leases.EXPIRE_SECONDS = 0.1, 2
+leases.RENEW_SECONDS = 0.05
 with leases.lease(store := Store(sys.argv[1]), sys.argv[3:]):
     (store.scratch / owned_name()).mkdir()
+    monotonic = time.monotonic
+    time.monotonic = lambda: monotonic() + 3600
     print("at work")
     time.sleep(300)
 """
 
 
-def collect(run):
-    plan = make_plan(load_config(run.config))
-    return {item.url.removeprefix(f"{run.store}/") for item in remove(plan.store, find_garbage(plan))}
-
-
 def age(path, seconds):
-    os.utime(path, (time.time() - seconds,) * 2)
+    os.utime(path, (time.time_ns() / 1e9 - seconds,) * 2)  # time.time may be set off
 
 
 @pytest.mark.parametrize("offset", [-2 * DAY, 2 * DAY])
@@ -58,17 +54,21 @@ def test_another_containers_work_is_kept_while_it_lasts_and_taken_soon_after_a_k
     until(lambda: "at work" in other.output(), "the lease")
     now = time.time
     monkeypatch.setattr(time, "time", lambda: now() - offset)
-    monkeypatch.setattr(leases, "EXPIRE_SECONDS", 2)
+    [held], [draft] = run.store.glob("running/*.json"), run.store.glob("tmp/*")
+    until(lambda: json.loads(held.read_text())["held_seconds"] > HOUR, "the hour to show in the lease")
+    age(held, HOUR)
+    until(lambda: live_leases(Store(str(run.store))), "the renewal")
+    monkeypatch.setattr(leases, "EXPIRE_SECONDS", 0.1)  # for the draft, whose age can't be set. A lease has its own
+    time.sleep(0.2)
 
-    time.sleep(2.5)
-    collect(run)
-    assert scores in run.manifests() and len([*run.store.glob("tmp/*"), *run.store.glob("running/*.json")]) == 2
+    collect(run.config)
+    assert scores in run.manifests() and held.exists() and draft.exists()
 
     other.send_signal(signal.SIGKILL)
     other.wait(60)
     assert live_leases(Store(str(run.store)))
-    time.sleep(2.2)
-    assert scores in collect(run)
+    age(held, 6 * 60)
+    assert scores in collect(run.config)
     assert not [*run.store.glob("tmp/*"), *run.store.glob("running/*.json")]
 
 
@@ -96,10 +96,10 @@ def test_a_lease_that_a_crash_left_empty_stops_no_run(run):
     Store(str(run.store)).write(f"running/{ELSEWHERE}.json", b"")
     assert run.accuracy(run.sweep()) == run.right
     age(run.store / f"running/{ELSEWHERE}.json", 6 * 60)
-    assert collect(run) == {f"running/{ELSEWHERE}.json"}
+    assert collect(run.config).keys() == {f"running/{ELSEWHERE}.json"}
 
 
-@pytest.mark.parametrize("in_a_flow", [False, True])
+@pytest.mark.parametrize("in_a_flow", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_sweep_renews_its_lease_even_after_losing_it_and_then_gives_it_up(
     run, in_a_flow, request, monkeypatch, until
 ):

@@ -37,13 +37,13 @@ def proxy():
 
 
 @pytest.mark.slow
-def test_a_run_reaches_its_embedded_server_and_a_reward_its_own(run, proxy, prefect_home):
+def test_a_run_reaches_its_embedded_server_and_a_reward_its_own(run, proxy):
     run.save(0)
     (run.folder / "asking.py").write_text(ASKING_REWARD)
     run.configure('[[rewards]]\nname = "asks"\nuse = "asking.py:asks"\n')
     address = f"127.0.0.1:{proxy.getsockname()[1]}"
     env = {"HTTP_PROXY": f"http://{address}", "ALL_PROXY": f"socks5://{address}", "NO_PROXY": ".example"}
-    done = posteval("run", run.config, "--json", env=env | {"PREFECT_HOME": str(prefect_home)})
+    done = posteval("run", run.config, "--json", env=env)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["checkpoints"][0]["metrics"]["reward/asks"]["value"] == 501  # not implemented
     assert select.select([proxy], [], [], 0)[0] == []

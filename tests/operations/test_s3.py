@@ -9,21 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from operations.support import collect
 
 from helpers import posteval
-from posteval import evaluate
-from posteval.core.config import load_config
-from posteval.core.engine.gc import find_garbage, remove
+from posteval import evaluate, flows
 from posteval.core.engine.leases import lease, live_leases
-from posteval.core.engine.planning import make_plan
 from posteval.core.engine.requests import Request
 from posteval.core.engine.sweep import plan_sweep
 from posteval.core.store import Store
 
 pytestmark = pytest.mark.slow
 
-
-s3fs = pytest.importorskip("s3fs")
 
 KEY = "testing-only"
 MINIO = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": KEY}
@@ -43,9 +39,9 @@ sweep.backlog.plan.store.make(sweep.backlog.jobs[0])
 
 @pytest.fixture(scope="module", params=["moto", "minio"])
 def s3(request, module_processes, until, tmp_path_factory):
-    port = module_processes.free_port()
+    s3fs, port = pytest.importorskip("s3fs"), module_processes.free_port()
     if request.param == "moto":
-        pytest.importorskip("moto.server")
+        pytest.importorskip("moto")
         module_processes.module("moto.server", "--host", "127.0.0.1", "--port", port)
         until(lambda: httpx.get(f"http://127.0.0.1:{port}").is_success, "moto")
     else:
@@ -81,18 +77,11 @@ def upload(run, s3, bucket):
     return upload
 
 
-def collect(config):
-    plan = make_plan(load_config(config))
-    return list(remove(plan.store, find_garbage(plan)))
-
-
 def test_a_run_on_s3_equals_the_local_one(run, api, s3, bucket, upload):
     more = run.GATED + run.COVARIANCE
     run.save(0, 10)
     upload(more)
-    finished = posteval("run", run.config, "--json", env=api.env)
-    assert finished.returncode == 0, finished.stderr
-    summary = json.loads(finished.stdout)
+    summary = flows.evaluate(run.config)
     assert run.results(summary) == run.undisturbed(more)
     assert summary == json.loads(s3.cat_file(f"{bucket}/out/summary.json"))
     assert all(s3.isfile(url) for url in summary["checkpoints"][1]["artifacts"].values())
@@ -123,7 +112,7 @@ def test_an_upload_without_its_manifest_is_no_artifact_and_gc_takes_it(run, s3, 
 
     run.configure('[advantage]\nestimator = "rloo"', store=f"{bucket}/out", glob=f"{bucket}/run/checkpoint-*")
     run.sweep()
-    assert {item.why for item in collect(run.config)} == {"abandoned", "superseded"}
+    assert set(collect(run.config).values()) == {"abandoned", "superseded"}
     assert not set(stray) & set(s3.find(f"{bucket}/out/artifacts"))
     assert len(s3.glob(f"{bucket}/out/artifacts/scores/*/manifest.json")) == 1
     assert not plan_sweep(run.config).backlog.jobs
@@ -181,7 +170,7 @@ def test_gc_keeps_the_files_of_a_damaged_manifest(run, s3, bucket, upload, monke
     artifact = sweep.backlog.plan.store.make(sweep.backlog.jobs[0])
     s3.pipe_file(f"{artifact.root}/manifest.json", b"")
     monkeypatch.setattr("posteval.core.engine.leases.has_ended", lambda name: True)
-    assert collect(run.config) == []
+    assert collect(run.config) == {}
 
 
 def test_a_lease_is_judged_by_the_servers_clock(bucket, monkeypatch, until):

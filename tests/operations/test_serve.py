@@ -1,12 +1,12 @@
 """`posteval serve`, with the Prefect server that it starts."""
 
 import signal
+import socket
 
 import httpx
 import pytest
 
 from posteval.core.errors import InputError
-from posteval.flows.deploy import deployments
 from posteval.flows.server import LocalServer
 
 pytestmark = pytest.mark.slow
@@ -26,13 +26,15 @@ def test_it_evaluates_a_checkpoint_that_appears_and_stops_cleanly(run, processes
     serving.send_signal(signal.SIGINT)
     assert serving.wait(timeout=300) == 0
     with pytest.raises(httpx.ConnectError):
-        httpx.get(f"{api.url}/health")
+        api.get("health")
 
 
-def test_a_wrong_schedule_or_a_taken_port_is_explained(run, prefect_server):
+def test_a_wrong_schedule_or_a_taken_port_is_explained(run):
+    from posteval.flows.deploy import deployments
+
     with pytest.raises(InputError, match="--cron 'hourly' is not a cron expression"):
         deployments(run.config, "toy", "hourly", None)
     with pytest.raises(InputError, match="not a time zone"):
         deployments(run.config, "toy", "0 * * * *", "Mars/Olympus")
-    with pytest.raises(InputError, match="Choose another with --port"):
-        LocalServer(httpx.URL(prefect_server.url).port)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="Choose another with --port"):
+        LocalServer(taken.getsockname()[1])

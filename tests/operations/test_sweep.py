@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import pytest
+from operations.support import posteval_here
 
-from helpers import posteval
 from posteval.core.engine.backfill import Steps, coarse_to_fine
 from posteval.core.engine.batches import MOST_BYTES, batches
 from posteval.core.engine.requests import Request
@@ -68,7 +68,7 @@ def test_a_range_without_checkpoints_says_which_there_are(run):
 
 def test_a_dry_run_lists_what_is_left_and_writes_nothing(run):
     run.save(0, 10, 20, 30)
-    listed = posteval("backfill", run.config, "--every", "20", "--dry-run")
+    listed = posteval_here("backfill", run.config, "--every", "20", "--dry-run")
     owners = [line.split(":")[0] for line in listed.stdout.splitlines()[:-1]]
     assert owners == ["checkpoint-0", "checkpoint-20", "the whole run"]
     assert listed.returncode == 0
@@ -76,7 +76,7 @@ def test_a_dry_run_lists_what_is_left_and_writes_nothing(run):
 
     run.sweep(backfill=Steps(every=20))
     before = run.files()
-    work = json.loads(posteval("backfill", run.config, "--dry-run", "--json").stdout)["work"]
+    work = json.loads(posteval_here("backfill", run.config, "--dry-run", "--json").stdout)["work"]
     assert [turn["checkpoint"] for turn in work] == ["checkpoint-30", "checkpoint-10", None]
     assert run.files() == before
 
@@ -129,5 +129,5 @@ def test_a_sweep_that_is_overtaken_while_it_writes_the_report_writes_again(run, 
 
     monkeypatch.setattr(slow.backlog.plan.store, "write", overtaken)
     slow.finish()
+    assert "checkpoint-20" in run.right  # it was overtaken
     assert run.accuracy(run.published()) == run.right
-    assert "checkpoint-20" in run.right
