@@ -24,9 +24,8 @@ def test_only_a_test_that_needs_a_gpu_may_be_skipped(tmp_path):
 
     def last_line(*flags):
         command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", "-W", "ignore", *flags]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120).stdout.splitlines()[
-            -1
-        ]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        return done.stdout.splitlines()[-1]
 
     assert last_line().startswith("3 skipped")
     assert last_line("--no-skips", "--continue-on-collection-errors").startswith("1 failed, 1 skipped, 1 error")

@@ -1,3 +1,5 @@
+from importlib.resources import files
+
 import pytest
 
 from helpers import write_config
@@ -35,3 +37,8 @@ def test_paths_start_at_the_file_as_windows_saves_it(tmp_path):
     (tmp_path / "posteval.toml").write_bytes('\ufeff[checkpoints]\r\nglob = "../run/*"\r\n'.encode())
     config = load_config(tmp_path)
     assert (config.store, config.checkpoints.glob) == (f"{tmp_path}/posteval-out", f"{tmp_path.parent}/run/*")
+
+
+@pytest.mark.parametrize("name", ["trl", "verl", "diffusion", "lc0"])
+def test_the_example_configurations_load(name):
+    assert load_config(str(files("posteval.deployments") / f"examples/{name}.toml")).name == name

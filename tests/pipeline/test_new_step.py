@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from operations.support import on_shared_server
 from scipy.stats import t
 
 from helpers import posteval, write_config, write_jsonl
@@ -13,10 +14,10 @@ HERE = Path(__file__).resolve().parent
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [["--in-process"], []], ids=["in process", "in a flow"])
-def test_a_new_step_reaches_the_summary_and_the_page(tmp_path, how):
+@pytest.mark.parametrize("in_a_flow", [False, True], ids=["in process", "in a flow"])
+def test_a_new_step_reaches_the_summary_and_the_page(tmp_path, in_a_flow):
     package = tmp_path / "site" / "posteval"
-    shutil.copytree(HERE.parents[1] / "posteval", package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(HERE.parents[1] / "posteval", package)
     shutil.copytree(HERE / "example_step", package / "core" / "apologies")
     table = package / "core" / "steps.py"
     table.write_text(table.read_text().replace('    "audit",\n', '    "audit",\n    "apologies",\n'))
@@ -25,7 +26,8 @@ def test_a_new_step_reaches_the_summary_and_the_page(tmp_path, how):
         rows = [{"sample_id": n, "output_text": "alas" if n < apologising else "7"} for n in range(40)]
         write_jsonl(tmp_path / f"step-{step}.jsonl", rows)
     write_config(tmp_path, '[checkpoints]\nglob = "*.jsonl"\n[shards]\n[apologies]\nword = "alas"')
-    done = posteval("run", ".", "--json", *how, cwd=tmp_path, env={"PYTHONPATH": str(package.parent)})
+    how, env = ([], on_shared_server()) if in_a_flow else (["--in-process"], {})
+    done = posteval("run", ".", "--json", *how, cwd=tmp_path, env=env | {"PYTHONPATH": str(package.parent)})
     assert done.returncode == 0, done.stderr
     summary = json.loads(done.stdout)
 

@@ -9,10 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from operations.support import on_shared_server
 
-from helpers import posteval, public_data, value_of, write_config, write_jsonl
+from helpers import public_data, value_of, write_config, write_jsonl
 from posteval import evaluate
-from posteval.core.config import load_config
 
 pytestmark = pytest.mark.slow
 
@@ -72,42 +72,36 @@ def test_the_wheel_holds_every_file_and_nothing_else(wheel):
     assert held == expected
 
 
-def run_installed(site, folder, *flags):
+def run_installed(site, folder, *flags, env=None):
     """`posteval run` from a copy that is installed in `site`."""
     script = f"import posteval.cli.main as m; assert m.__file__.startswith({str(site)!r}); m.main()"
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": str(site)} | (env or {})
     return json.loads(run(sys.executable, "-c", script, "run", ".", "--json", *flags, cwd=folder, env=environment))
 
 
 def install(what, site):
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "--target",
-        site,
-        what,
-    )
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--disable-pip-version-check")
+    run(sys.executable, "-m", "pip", "install", *options, "--target", site, what)
     return site
 
 
-def test_the_wheel_runs_beside_a_users_own_core_and_tasks(wheel, tmp_path):
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("site"))
+
+
+def test_the_wheel_runs_beside_a_users_own_core_and_tasks(from_wheel, tmp_path):
     for name in ("core", "tasks"):
         (tmp_path / f"{name}.py").write_text("def reward(completions): return [len(c) for c in completions]")
     write_jsonl(tmp_path / "1.jsonl", [{"sample_id": 1, "output_text": "four"}])
     write_config(tmp_path, '[checkpoints]\nglob = "*.jsonl"\n[[rewards]]\nname = "r"\nuse = "tasks:reward"')
-    assert value_of(run_installed(install(wheel, tmp_path / "site"), tmp_path), "reward/r") == 4
+    assert value_of(run_installed(from_wheel, tmp_path), "reward/r") == 4
 
 
-def test_a_real_run_gives_one_summary_through_the_flow_the_api_a_wheel_and_a_git_url(source, wheel, tmp_path):
+def test_a_real_run_gives_one_summary_through_the_api_a_wheels_flow_and_a_git_url(source, from_wheel, tmp_path):
     write_config(tmp_path, PPO.format(glob=json.dumps(f"{public_data('ppo-run')}/*")))
     ways = [
-        lambda: json.loads(posteval("run", tmp_path, "--json").stdout),
-        lambda: run_installed(install(wheel, tmp_path / "from-wheel"), tmp_path, "--in-process"),
+        lambda: run_installed(from_wheel, tmp_path, env=on_shared_server()),
         lambda: run_installed(install(f"git+{source.as_uri()}", tmp_path / "from-git"), tmp_path, "--in-process"),
     ]
     summary = evaluate(tmp_path).summary
@@ -124,8 +118,3 @@ def test_a_real_run_gives_one_summary_through_the_flow_the_api_a_wheel_and_a_git
     step_100, step_300 = (entry["metrics"]["reward/correct"]["delta"] for entry in summary["checkpoints"][1:3])
     assert [step_100[end] for end in ("value", "low", "high")] == pytest.approx([0.0958, 0.0103, 0.1814], abs=5e-5)
     assert step_300["low"] < 0 < step_300["high"]
-
-
-@pytest.mark.parametrize("name", ["trl", "verl", "diffusion", "lc0"])
-def test_the_example_configurations_load(name):
-    assert load_config(ROOT / f"deployments/examples/{name}.toml").name == name

@@ -72,11 +72,6 @@ def test_an_edited_shard_redoes_only_its_checkpoint(run):
     assert redone(run) == {f"step-2 {s}" for s in ("rollouts", "features", "reward/correct", "reward/mine", "scores")}
 
 
-def test_two_checkpoints_never_share_scores_by_name(run):
-    summary = summarise(run, CONFIG)
-    assert [value_of(summary, "reward/correct", index) for index in (0, 1)] == [0.5, 0]
-
-
 def test_results_outlive_their_checkpoint_and_can_still_be_rescored(run):
     shutil.rmtree(run / "step-1")
     summary = summarise(run, CONFIG + "weight = 2")
@@ -87,16 +82,20 @@ def test_results_outlive_their_checkpoint_and_can_still_be_rescored(run):
     assert value_of(summary, "reward/total") == 0.5 + 2 * 1.5
 
 
-def test_a_damaged_artifact_is_made_again(run):
-    scores = summarise(run, CONFIG)["checkpoints"][0]["artifacts"]["scores"]
+def test_an_artifact_that_was_cut_short_is_made_again(run):
+    scores = next(run.glob("posteval-out/artifacts/scores/*/scores.parquet"))
+    whole = scores.read_bytes()
     os.truncate(scores, 10)
     build(run, CONFIG)
-    assert pq.read_table(scores).column_names == ["sample_id", "rollout", "correct", "mine", "total", "advantage"]
+    assert scores.read_bytes() == whole
 
 
-def test_the_summary_and_the_tidy_table_agree(run):
+def test_each_checkpoint_has_its_own_scores_in_the_summary_and_the_tidy_table(run):
     summary = summarise(run, CONFIG)
+    assert [value_of(summary, "reward/correct", index) for index in (0, 1)] == [0.5, 0]
     assert json.loads((run / "posteval-out/summary.json").read_text()) == summary
+    columns = pq.read_table(summary["checkpoints"][0]["artifacts"]["scores"]).column_names
+    assert columns == ["sample_id", "rollout", "correct", "mine", "total", "advantage"]
     rows = pq.read_table(run / "posteval-out/metrics.parquet").to_pylist()
     found = [(r["checkpoint"], r["step"], r["value"], r["delta"]) for r in rows if r["metric"] == "reward/correct"]
     assert found == [("step-1", 1, 0.5, None), ("step-2", 2, 0, -0.5)]
