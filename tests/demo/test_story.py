@@ -1,14 +1,14 @@
 """The whole `posteval demo`, run once as users run it. Expected values are recounted from the trainer's own files."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
 
 import h5py
 import pytest
 from tokenizers import Tokenizer
 
+from helpers import posteval
+from posteval import compare
 from posteval.core.config import load_config
 
 pytestmark = pytest.mark.slow
@@ -17,13 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     home = tmp_path_factory.mktemp("demo")
-    done = subprocess.run(
-        [sys.executable, "-m", "posteval.cli.main", "demo"],
-        cwd=home,
-        capture_output=True,
-        encoding="utf-8",
-        timeout=800,
-    )
+    done = posteval("demo", cwd=home)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
     return home / "posteval-demo", done.stdout
@@ -105,8 +99,6 @@ def test_the_story(demo):
 
 
 def test_comparing_the_two_runs_shows_the_repair_and_the_reasoning_that_it_kept(demo):
-    from posteval import compare
-
     homes = demo[0], demo[0] / "repaired"
     comparison = compare(*homes)
     assert {key.rpartition(".")[2] for key in comparison.settings()["key"]} == {"weight", "gate"}

@@ -44,7 +44,7 @@ def test_a_baseline_whose_record_is_lost_too_is_not_replaced_in_silence(tmp_path
     assert gate(run.evaluate()) == {"step-20": "pass"}
 
 
-def test_a_record_that_the_first_release_took_for_a_checkpoint_is_none(tmp_path):
+def test_a_record_that_the_first_release_took_for_a_checkpoint_is_ignored(tmp_path):
     run = without_its_baseline(tmp_path, glob="**/step-*")
     file = next((tmp_path / "out" / "checkpoints").glob("step-20-*"))
     record = json.loads(file.read_text())
@@ -68,7 +68,7 @@ def test_an_earlier_step_that_comes_late_is_the_baseline_only_if_the_user_says_s
     assert gate(run.evaluate()) == {"step-20": "pass"}
 
 
-def test_nor_does_a_late_evaluation_replace_the_checkpoint_that_stands_in_for_a_baseline_without_rollouts(tmp_path):
+def test_a_late_evaluation_does_not_replace_the_stand_in_for_a_baseline_without_rollouts(tmp_path):
     run = Trainer(tmp_path, "weights", more='shards.files = "val/{step}.jsonl"')
     run.save(0, 10, 20, 30, evaluated=False)
     for step, accuracy in ((20, GOOD), (30, BAD), (10, BAD)):

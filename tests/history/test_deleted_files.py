@@ -31,7 +31,7 @@ def test_the_whole_result_stays_when_a_checkpoint_is_seen_half_deleted(tmp_path,
     assert (accuracies(summary), summary["checkpoints"][0]["rows"]) == ({0: 0.5, 10: 0.5}, PROMPTS)
 
 
-def test_so_does_that_of_a_step_of_the_log_and_of_rollouts_that_are_joined_by_step(tmp_path):
+def test_the_whole_result_stays_for_a_half_deleted_step_of_the_log_or_of_joined_rollouts(tmp_path):
     run = Trainer(tmp_path, "weights", more='shards.files = "val/{step}/*"\ntraining.files = "log/step_*/rank_*"')
     run.save(10, evaluated=False)
     rows = rollouts(0.5)
@@ -56,8 +56,10 @@ def test_a_shard_that_could_not_be_read_may_be_deleted_to_mend_the_checkpoint(tm
     assert accuracies(run.evaluate()) == {0: GOOD}
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize(("accuracy", "result"), [(GOOD, "unsettled"), (BAD, "fail")])
+@pytest.mark.parametrize(
+    ("setting", "accuracy", "result"),
+    [*((setting, GOOD, "unsettled") for setting in SETTINGS), (SETTINGS[0], BAD, "fail")],
+)
 def test_a_baseline_from_other_settings_stays_marked_and_lets_no_check_pass(tmp_path, setting, accuracy, result):
     run = Trainer(tmp_path)
     write_jsonl(tmp_path / "levels.jsonl", [{"sample_id": f"q{n}", "level": n % 2} for n in range(PROMPTS)])

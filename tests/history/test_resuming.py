@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 from history.trainer import BAD, GOOD, Trainer, abandoned, accuracies, gate, rollouts, said
+from operations.support import posteval_here
 
-from helpers import posteval, write_jsonl
+from helpers import write_jsonl
 from posteval import InputError, evaluate, open_run
 from posteval.core.engine.announcements import CHECK_FAILED, news
 from posteval.core.engine.in_process import run_in_process
@@ -154,13 +155,12 @@ def test_where_the_files_cannot_tell_the_gate_judges_both_ends_until_the_trainer
     assert gate(run.evaluate()) == {"step-30": "pass"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "code", "left"), [("step-20", 1, [30]), ("step-30", 0, [])])
 def test_the_user_can_say_which_end_it_is(tmp_path, name, code, left):
     run = seen_until_30(tmp_path, None)
     run.save(20, accuracy=BAD)
-    assert posteval("latest", run.folder, name).returncode == 0
-    done = posteval("run", run.folder, "--in-process")
+    assert posteval_here("latest", run.folder, name).returncode == 0
+    done = posteval_here("run", run.folder, "--in-process")
     summary = open_run(run.folder).summary
     assert (done.returncode, list(gate(summary)), abandoned(summary)) == (code, [name], left)
     assert ("leave out what it abandoned" in done.stdout) == bool(left)

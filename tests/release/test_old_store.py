@@ -12,9 +12,10 @@ from pathlib import Path
 import h5py
 import pyarrow.parquet as pq
 import pytest
+from operations.support import posteval_here
 from release.stores import STORE, unpack
 
-from helpers import finding_codes, posteval
+from helpers import finding_codes
 
 pytestmark = pytest.mark.slow
 
@@ -22,10 +23,6 @@ pytestmark = pytest.mark.slow
 # The keys of these mappings are names from the run, such as a reward's, and not fields of the summary.
 BY_NAME = {"metrics", "audit", "by_checkpoint", "shortcuts", "kinds", "rewards", "by_reward"}
 BY_NAME |= {"weights", "gates", "now", "needed"}
-
-
-def run_command(folder):
-    return posteval("run", folder / "posteval.toml", "--json", "--in-process")
 
 
 @dataclass
@@ -64,12 +61,12 @@ def test_gc_before_the_first_run_removes_nothing_that_is_needed(old):
 
 
 def collect_garbage(old):
-    done = posteval("gc", old.folder / "posteval.toml")
+    done = posteval_here("gc", old.folder / "posteval.toml")
     assert done.returncode == 0, done.stderr
 
 
 def assert_opens_whole(old):
-    done = run_command(old.folder)
+    done = posteval_here("run", old.folder / "posteval.toml", "--json", "--in-process")
     assert done.returncode == old.exit_code, done.stderr
     summary = json.loads(done.stdout)
 

@@ -19,10 +19,13 @@ from helpers import write_config
 pytestmark = pytest.mark.slow
 
 
-pytest.importorskip("transformers")
-
 REWARD = 'checkpoints = { glob = "run/step-*" }\nrewards = [{ name = "correct", use = "math.numeric" }]\n'
 GATE = 'checks = [{ metric = "reward/correct", min = 0.5, unsettled = "fail" }]\n'
+
+
+@pytest.fixture(autouse=True)
+def _needs_transformers():
+    pytest.importorskip("transformers")
 
 
 class Training:
@@ -53,10 +56,12 @@ def test_fast_saves_do_not_pile_up_and_in_the_end_all_are_evaluated_off_the_gpu(
     )
     config = write_config(tmp_path, REWARD.replace("math.numeric", "sees.py:alone"))
     training = Training(tmp_path, posteval.PostevalCallback(config))
+    deadline = time.monotonic() + 300
     for step in (0, 10, 20, 30):
         save(tmp_path, step)
         training.call("on_save", step)
         while not (tmp_path / "posteval.log").exists():
+            assert time.monotonic() < deadline, "The first evaluation never began."
             time.sleep(0.01)
     training.call("on_train_end", 30)
     training.callback.wait()

@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from operations.support import posteval_here
 from track import readers
 from track.runs import config, save
 
-import helpers
 import posteval
+from helpers import write_config, write_jsonl
 from posteval.core.track import delivery
 
 pytestmark = pytest.mark.slow
@@ -31,9 +32,9 @@ def folder(tmp_path):
 
 def test_the_command_says_so_exits_0_and_sends_the_next_time(folder):
     pytest.importorskip("tensorboard")
-    helpers.write_config(folder, TOML)
+    write_config(folder, TOML)
     (folder / "board").write_text("a file in the way")
-    done = helpers.posteval("run", folder, "--in-process")
+    done = posteval_here("run", folder, "--in-process")
     assert done.returncode == 0 and "TensorBoard was not updated" in done.stderr
     (folder / "board").unlink()
     assert posteval.evaluate(folder).deliveries[0].ok
@@ -48,7 +49,7 @@ def test_the_command_says_so_exits_0_and_sends_the_next_time(folder):
     assert done.returncode == 0, done.stderr
 
     shutil.rmtree(folder / "board")
-    assert "the tracker no longer had them" in helpers.posteval("report", folder).stderr
+    assert "the tracker no longer had them" in posteval_here("report", folder).stderr
     assert readers.tensorboard(folder / "board")["eval/reward/total"] == [(0, 0.75)]
 
 
@@ -66,12 +67,12 @@ def test_a_server_that_never_answers_is_given_up_and_no_secret_is_kept(folder, m
 
 def test_sendings_that_keep_breaking_off_are_paused_and_then_nothing_is_doubled(folder):
     pytest.importorskip("tensorboard")
-    helpers.write_config(folder, TOML)
-    in_the_way = helpers.write_jsonl(folder / "board/findings", [])  # the numbers arrive, and then it fails
+    write_config(folder, TOML)
+    in_the_way = write_jsonl(folder / "board/findings", [])  # the numbers arrive, and then it fails
     causes = [posteval.evaluate(folder).deliveries[0].message for _ in range(4)]
     assert ["uploads are paused" in cause for cause in causes] == [False, False, False, True]
     in_the_way.unlink()
-    assert "again, because the last upload was interrupted" in helpers.posteval("report", folder).stderr
+    assert "again, because the last upload was interrupted" in posteval_here("report", folder).stderr
     assert readers.tensorboard(folder / "board")["eval/reward/total"] == [(0, 0.75)]
 
 
@@ -83,14 +84,14 @@ def test_a_library_that_is_not_installed(folder, monkeypatch):
 
 def test_the_trainers_own_events_are_left_alone(folder):
     pytest.importorskip("tensorboard")
-    theirs = helpers.write_jsonl(folder / "board" / "events.out.tfevents.1.host", [])
+    theirs = write_jsonl(folder / "board" / "events.out.tfevents.1.host", [])
     (refused,) = posteval.evaluate(config(folder, tensorboard="board")).deliveries
     assert "holds another run's events" in refused.message and list(theirs.parent.iterdir()) == [theirs]
 
 
 def test_comparing_sends_nothing(folder):
     save(folder, 10)
-    done = helpers.posteval("compare", helpers.write_config(folder, TOML), "step-0", "step-10", "--in-process")
+    done = posteval_here("compare", write_config(folder, TOML), "step-0", "step-10", "--in-process")
     assert done.returncode == 0 and not (folder / "posteval-out/trackers").exists()
 
 
