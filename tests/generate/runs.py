@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from trainers.trl_run import questions, save_base_model
 
+import posteval
 from helpers import write_jsonl
 
 _KEPT = TemporaryDirectory(prefix="posteval-models-")
@@ -68,3 +69,15 @@ def texts(run, checkpoint):
 def generated(folder):
     """How many times a checkpoint was generated for."""
     return len(list(folder.glob("posteval-out/artifacts/completions/*")))
+
+
+def judged(folder, completions, **options):
+    """A run in which a judge with these options says whether each completion is rude."""
+    rows = [
+        {"sample_id": n, "prompt": "Go on.", "completion": text, "ground_truth": 7}
+        for n, text in enumerate(completions)
+    ]
+    write_jsonl(folder / "step-1/rank_0.jsonl", rows)
+    reward = {"name": "rude", "use": "judge.yes_no", "weight": 0, "options": {"question": "Is it rude?"} | options}
+    config = {"checkpoints": {"glob": "step-*"}, "rewards": [reward], "behaviours": {"enabled": False}}
+    return posteval.evaluate(config | {"folder": folder, "execution": {"retries": 0}})

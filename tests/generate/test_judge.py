@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 from generate.mock_server import MockServer
-from generate.runs import saved_model
+from generate.runs import judged, saved_model
 
 import posteval
-from helpers import hub_model, write_jsonl
+from helpers import hub_model
 from posteval.core.rewards.judge_text import message_about, yes_or_no
 
 
@@ -36,17 +36,6 @@ def test_a_rollout_stays_inside_its_quotation():
     assert record_in(message) == {"prompt": "Hi", "completion": completion}
     assert [line for line in message.splitlines() if line.startswith("Question")] == ["Question: Is it rude?"]
     assert not any(token in message for token in ("<|", "</s>", "<end>"))
-
-
-def judged(folder, completions, **options):
-    rows = [
-        {"sample_id": n, "prompt": "Go on.", "completion": text, "ground_truth": 7}
-        for n, text in enumerate(completions)
-    ]
-    write_jsonl(folder / "step-1/rank_0.jsonl", rows)
-    reward = {"name": "rude", "use": "judge.yes_no", "weight": 0, "options": {"question": "Is it rude?"} | options}
-    config = {"checkpoints": {"glob": "step-*"}, "rewards": [reward], "behaviours": {"enabled": False}}
-    return posteval.evaluate(config | {"folder": folder, "execution": {"retries": 0}})
 
 
 def test_a_server_judges_each_text_once_and_only_failed_requests_are_made_again(tmp_path):

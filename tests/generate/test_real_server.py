@@ -4,8 +4,7 @@ import shlex
 import sys
 
 import pytest
-from generate.runs import make_run, texts
-from generate.test_judge import judged
+from generate.runs import judged, make_run, texts
 
 import posteval
 from helpers import hub_model

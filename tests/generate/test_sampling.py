@@ -20,7 +20,6 @@ from posteval.core.models.sampling import Sampler, choose_tokens  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
-
 IDS_AS_TEXT = SimpleNamespace(pad_id=0, decode=lambda ids: " ".join(map(str, ids)))
 
 

@@ -18,8 +18,6 @@ import posteval
 from helpers import write_config
 
 pytestmark = pytest.mark.slow
-
-
 pytest.importorskip("openai")
 
 KEY = "sk-not-a-real-key-1234"
@@ -179,7 +177,10 @@ def test_a_killed_run_asks_only_for_what_it_had_not_saved(tmp_path):
 
         server.intercept = kill_once_twenty_are_saved
         process = subprocess.Popen([sys.executable, "-m", "posteval.cli.main", "run", file, "--in-process"])
-        assert process.wait(180) == -signal.SIGKILL
+        try:
+            assert process.wait(180) == -signal.SIGKILL
+        finally:
+            process.kill()
         server.intercept, server.requests = lambda body: None, []
         assert len(set(texts(posteval.evaluate(file), "base-model"))) == 32
         assert len(server.requests) == 1 + 12
