@@ -1,4 +1,4 @@
-"""Tiny ONNX models, written out in ONNX's text syntax, each with its definition in NumPy."""
+"""Tiny models. The ONNX ones are written out in ONNX's text syntax, each with its definition in NumPy."""
 
 import json
 import string
@@ -9,13 +9,10 @@ import numpy as np
 import onnx
 import pytest
 import tokenizers
+from inference.hf_models import StoreThatExportsInProcess, planned
 
 from helpers import build
 from posteval.core.models.language import open_language_model
-from posteval.core.models.model import model_at
-from posteval.core.models.settings import Running
-from posteval.core.store import Store
-from posteval.core.store.sources import Digests
 
 VOCABULARY = ["<pad>", "<s>", "</s>", "?", *string.ascii_lowercase, " ", ":", "\n"]
 TEMPLATE = (
@@ -137,7 +134,7 @@ def save_classifier():
 
 
 @pytest.fixture(scope="session")
-def save_llama(save_tokenizer):
+def save_llama():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
     def save(folder, seed=0, dtype=torch.float32, head="ForCausalLM", rope=None, **saving):
@@ -147,7 +144,7 @@ def save_llama(save_tokenizer):
         torch.manual_seed(seed)
         model = getattr(transformers, f"Llama{head}")(config).to(dtype)
         model.save_pretrained(folder, **saving)
-        save_tokenizer(folder)
+        _save_tokenizer(folder)
         return type(model).from_pretrained(folder, dtype=torch.float32)
 
     return save
@@ -194,10 +191,10 @@ def step(tmp_path):
 @pytest.fixture(scope="session")
 def open_model(tmp_path_factory):
     """All share a store, so an architecture is exported once."""
-    store = Store(str(tmp_path_factory.mktemp("store")))
+    store = StoreThatExportsInProcess(str(tmp_path_factory.mktemp("store")))
 
     def open_(folder, **running):
-        return open_language_model(store, model_at(Digests({}), str(folder), None, Running(**running)))
+        return open_language_model(store, planned(folder, **running))
 
     open_.store = store
     return open_

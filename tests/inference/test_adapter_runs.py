@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from inference.hf_models import export_ahead
 
 from helpers import build, summarise, value_of, write_config, write_jsonl
 from posteval.core.config import load_config
@@ -42,6 +43,7 @@ def config(tmp_path, save_llama, save_adapter):
 @pytest.fixture
 def exported(tmp_path, config, open_model):
     """The same, in the store that has the export. Without a name of its own it would pass for another test's run."""
+    export_ahead(tmp_path / "project/models/start", open_model.store.url)
     return f'name = "{tmp_path.name}"\nstore = "{open_model.store.url}"\n{config}'
 
 

@@ -5,15 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
+from inference.hf_models import assert_logprobs_as_in_torch, logprobs_in_torch, planned
 
 from posteval.core.errors import IncompleteError, InputError
 from posteval.core.generate.serving import merged_for_a_server
 from posteval.core.models.engines import load_graph
-from posteval.core.models.model import model_at
-from posteval.core.models.settings import RewardOptions, Running
+from posteval.core.models.settings import RewardOptions
 from posteval.core.rewards.model_scores import RewardModel
 from posteval.core.store import Draft
-from posteval.core.store.sources import Digests
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -26,16 +25,6 @@ SEQUENCES = [[1, 5, 9], list(range(4, 30)), [7, 7, 0, 8, 20, 21, 39, 4]]
 ATTENTION = ["q_proj", "v_proj"]
 
 
-def logprobs_in_torch(model, ids):
-    with torch.no_grad():
-        logits = model(torch.tensor([ids])).logits[0, :-1].float()
-    return -torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none").numpy()
-
-
-def planned(folder):
-    return model_at(Digests({}), str(folder), None, Running())
-
-
 def load(base, tokens=None):
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     if tokens:
@@ -45,8 +34,7 @@ def load(base, tokens=None):
 
 def assert_as_in_peft(opened, base, adapter, tokens=None, sequences=SEQUENCES, atol=1e-4):
     reference = peft.PeftModel.from_pretrained(load(base, tokens), adapter).eval()
-    for ids, got in zip(sequences, opened.logprobs(sequences), strict=True):
-        np.testing.assert_allclose(got, logprobs_in_torch(reference, ids), atol=atol, rtol=0)
+    assert_logprobs_as_in_torch(opened, reference, sequences, atol)
     without = logprobs_in_torch(load(base), SEQUENCES[1])
     assert np.abs(logprobs_in_torch(reference, SEQUENCES[1]) - without).max() > 10 * atol, "the adapter does nothing"
 
@@ -161,7 +149,7 @@ def test_the_trainers_reference_adapter_is_not_the_checkpoint(tmp_path, adapter,
         planned(adapter)
 
 
-def test_verl_keeps_its_adapter_beside_the_shards(tmp_path, adapter, open_model):
+def test_verl_keeps_its_adapter_beside_the_shards(tmp_path, adapter):
     actor = tmp_path / "global_step_5" / "actor"
     shutil.copytree(adapter, actor / "lora_adapter")
     (actor / "model_world_size_1_rank_0.pt").touch()
@@ -194,7 +182,7 @@ def test_what_would_not_be_the_trained_model_is_refused(adapter, open_model, cha
     assert not list(open_model.store.scratch.glob("*"))
 
 
-def test_a_head_that_nobody_saved_is_not_left_random(tmp_path, adapter, open_model):
+def test_a_weight_that_nobody_saved_is_not_left_random(tmp_path, adapter, open_model):
     weights = safetensors.load((tmp_path / "base" / "model.safetensors").read_bytes())
     del weights["model.norm.weight"]
     safetensors.save_file(weights, tmp_path / "base" / "model.safetensors")

@@ -6,9 +6,11 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import tokenizers
 
 from helpers import build, summarise, value_of, write_config, write_jsonl
 from posteval.core.config import load_config
+from posteval.core.engine.ledger import remember
 from posteval.core.engine.planning import by_name, make_plan
 from posteval.core.engine.progress import asked_for
 from posteval.core.engine.readiness import readiness
@@ -226,8 +228,6 @@ def test_a_run_that_has_only_weights_gets_general_prompts_until_it_has_its_own(t
 
 @pytest.mark.parametrize("added", [[], ["<tool>"]])
 def test_the_base_model_takes_the_trainers_tokenizer_if_it_can_read_its_tokens(tmp_path, models, added):
-    import tokenizers
-
     path = tmp_path / "run" / "step-1" / "tokenizer.json"
     tokenizer = tokenizers.Tokenizer.from_file(str(path))
     tokenizer.normalizer = tokenizers.normalizers.NFC()
@@ -253,8 +253,6 @@ def test_the_tokenizer_is_the_checkpoints_own_or_else_the_base_models(tmp_path, 
 
 
 def test_a_deleted_checkpoint_keeps_its_tokenizer(tmp_path, models, save_tokenizer):
-    from posteval.core.engine.ledger import remember
-
     save_tokenizer(tmp_path / "run" / "step-1", model_max_length=7)
     plan = plan_of(tmp_path, CHECKPOINTS + REWARDS)
     own = tokenizer_for(plan, plan.baseline)

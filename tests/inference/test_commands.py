@@ -57,10 +57,9 @@ def test_a_wrong_command_is_explained(command, problem):
 
 
 def test_a_failure_tells_the_status_and_the_last_output():
-    with started(
-        [*PYTHON, "[print('line', n, flush=True) for n in range(999)]; raise SystemExit('no' + ' luck')"]
-    ) as c:
-        failure = c.failure()
+    script = "[print('line', n, flush=True) for n in range(999)]; raise SystemExit('no' + ' luck')"
+    with started([*PYTHON, script]) as command:
+        failure = command.failure()
     assert "status 1" in failure and failure.endswith("line 998\nno luck") and "line 900" not in failure
     with pytest.raises(InputError, match=r"can't be started.*no-such-program"), started(["no-such-program"]):
         pass

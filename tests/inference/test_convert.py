@@ -11,6 +11,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from inference.hf_models import export_ahead
 
 import posteval
 from helpers import write_config, write_jsonl
@@ -20,7 +21,6 @@ from posteval.core.engine.planning import make_plan
 from posteval.core.errors import InputError
 
 pytestmark = pytest.mark.slow
-
 
 SCRIPTS = Path(__file__).parent / "sharding"
 PYTHON = shlex.quote(sys.executable)
@@ -90,7 +90,10 @@ def key_of(config):
 
 
 @pytest.mark.parametrize("engine", ["pytorch", "auto"])
-def test_each_checkpoint_is_converted_once_and_its_results_outlive_it(tmp_path, shard, engine):
+def test_each_checkpoint_is_converted_once_and_its_results_outlive_it(tmp_path, shard, save_llama, engine):
+    if engine == "auto":
+        save_llama(tmp_path / "alike")
+        export_ahead(tmp_path / "alike", tmp_path / "posteval-out")
     (first, one), (second, two) = shard(1), shard(2)
     config = configure(tmp_path, engine=engine)
     make_plan(load_config(config))
@@ -178,14 +181,8 @@ def test_what_a_killed_run_left_is_garbage_and_the_next_run_deletes_it(tmp_path,
 def test_checkpoints_that_torch_sharded(tmp_path, save_llama, save_tokenizer, ids_of):
     """accelerate's merger is the real one. It writes no config.json, so the base model's is taken."""
     trained, base = save_llama(tmp_path / "trained", seed=1), save_llama(tmp_path / "base")
-    command = [sys.executable, SCRIPTS / "save_shards.py"]
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([*command, str(rank), tmp_path / "trained", tmp_path], env=loopback) for rank in (0, 1)]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    command = [sys.executable, SCRIPTS / "save_shards.py", tmp_path / "trained", tmp_path]
+    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=240)
     shutil.rmtree(tmp_path / "trained")
     save_tokenizer(tmp_path / "verl/global_step_5/actor/huggingface")
     mergers = {

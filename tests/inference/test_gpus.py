@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from inference.hf_models import planned
 from typer.testing import CliRunner
 
 import posteval
@@ -14,11 +15,9 @@ from posteval.cli import gpu as command
 from posteval.cli.main import app
 from posteval.core import gpus
 from posteval.core.models.graph import LOGPROBS, TARGETS
-from posteval.core.models.model import model_at
 from posteval.core.models.session import OnnxSession, OutOfMemory
 from posteval.core.models.settings import Running
 from posteval.core.models.windows import token_budget
-from posteval.core.store.sources import Digests
 
 pytorch = pytest.importorskip("posteval.core.models.pytorch")
 from posteval.core.models.pytorch_session import TorchSession, outline_of  # noqa: E402
@@ -119,13 +118,12 @@ def test_a_batch_is_halved_when_memory_runs_out(step, save_language_model, save_
 
 def test_weights_and_inputs_go_to_the_chosen_device(step, save_llama, open_model, monkeypatch):
     save_llama(step)
-    planned = model_at(Digests({}), str(step), None, Running())
-    with pytorch.loaded_model(open_model.store, planned) as net:
+    with pytorch.loaded_model(open_model.store, planned(step)) as net:
         graph = outline_of(net, "model", "")
     graph.reduce_logits()
     graph.keep([LOGPROBS, "model.layers.0"])
     monkeypatch.setattr(pytorch, "choose_device", lambda name: torch.device("meta"))
-    with pytorch.loaded_model(open_model.store, planned) as graph.net:
+    with pytorch.loaded_model(open_model.store, planned(step)) as graph.net:
         assert {tensor.device.type for tensor in (*graph.net.parameters(), *graph.net.buffers())} == {"meta"}
     graph.net.set_attn_implementation("eager")  # the default reads the mask's values, and "meta" has none
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # transformers 5.0 asks this of "meta"

@@ -112,16 +112,22 @@ def test_resuming_texts_keeps_each_token_in_its_place(tmp_path, step, save_langu
     np.testing.assert_allclose(got.tensors["probes/state"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-def test_kill_9_leaves_nothing_that_looks_complete(tmp_path, expected, infer, damaged):
+def test_kill_9_leaves_nothing_that_looks_complete_and_only_sound_rows_are_resumed(tmp_path, expected, infer):
     killed = subprocess.run([sys.executable, "-c", KILLED, write_config(tmp_path, CONFIG)], check=False, timeout=300)
     assert killed.returncode == -9
     assert not list(tmp_path.rglob("*.h5"))
-    if damaged:
-        next(tmp_path.rglob("parts-*/*.partial")).write_bytes(b"\0" * 100)
-    got = infer(SETTINGS)
-    assert got.artifact.facts["resumed_rows"] == (0 if damaged else 50)
-    np.testing.assert_allclose(got.tensors["probes/hidden"], expected, atol=1e-5)
+    damaged = shutil.copytree(tmp_path / "posteval-out", tmp_path / "damaged")
+    next(damaged.rglob("parts-*/*.partial")).write_bytes(b"\0" * 100)
+
+    def resumed_rows():
+        got = infer(SETTINGS)
+        np.testing.assert_allclose(got.tensors["probes/hidden"], expected, atol=1e-5)
+        return got.artifact.facts["resumed_rows"]
+
+    assert resumed_rows() == 50
+    shutil.rmtree(tmp_path / "posteval-out")
+    damaged.rename(tmp_path / "posteval-out")
+    assert resumed_rows() == 0
 
 
 def test_two_writers_of_one_artifact_leave_one_whole_file(tmp_path, expected, monkeypatch):

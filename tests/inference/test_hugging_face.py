@@ -7,36 +7,25 @@ import h5py
 import numpy as np
 import onnx
 import pytest
+from inference.hf_models import assert_logprobs_as_in_torch, export_ahead, logprobs_in_torch, planned
 
-from helpers import build, hub_model, public_data, write_jsonl
+from helpers import build, hub_model, write_jsonl
 from posteval.core.errors import IncompleteError, InputError
 from posteval.core.inference.jobs import Activations, Recording
 from posteval.core.models.engines import load_graph
-from posteval.core.models.model import LATE_DEFAULTS, model_at
+from posteval.core.models.model import LATE_DEFAULTS
 from posteval.core.models.rewrites import rewrite_for_cpu
-from posteval.core.models.settings import RewardOptions, Running
-from posteval.core.models.tokenizer import Tokenizer
+from posteval.core.models.settings import RewardOptions
 from posteval.core.rewards.model_scores import RewardModel
 from posteval.core.store.sources import Digests
 
 pytestmark = pytest.mark.slow
-
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
 SEQUENCES = [[1, 5, 9], list(range(4, 30)), [7, 7, 0, 8, 20, 21, 22, 4], list(range(29, 4, -1))]
-
-
-def expected_logprobs(model, ids):
-    with torch.no_grad():
-        logits = model(torch.tensor([ids])).logits[0, :-1]
-    return -torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none").numpy()
-
-
-def planned(folder):
-    return model_at(Digests({}), str(folder), None, Running())
 
 
 def test_checkpoints_share_one_export_and_keep_their_own_weights(tmp_path, save_llama, open_model):
@@ -47,8 +36,7 @@ def test_checkpoints_share_one_export_and_keep_their_own_weights(tmp_path, save_
     }
     assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 2
     for folder, model in models.items():
-        for ids, got in zip(SEQUENCES, open_model(folder).logprobs(SEQUENCES), strict=True):
-            np.testing.assert_allclose(got, expected_logprobs(model, ids), atol=1e-4)
+        assert_logprobs_as_in_torch(open_model(folder), model, SEQUENCES)
     [export] = {planned(folder).export.key: planned(folder).export for folder in models}.values()
     assert open_model.store.open(export).facts["difference_from_torch"] < 1e-4
     next((tmp_path / "sharded").glob("*.safetensors")).unlink()
@@ -156,9 +144,7 @@ def test_long_rope_goes_by_a_texts_own_length_and_not_its_batchs(step, save_toke
     save_tokenizer(step)
     opened = open_model(step)
     for batch in ([17], [15, 16, 18]):
-        sequences = [list(range(4, 4 + length)) for length in batch]
-        for ids, got in zip(sequences, opened.logprobs(sequences), strict=True):
-            np.testing.assert_allclose(got, expected_logprobs(model, ids), atol=1e-4)
+        assert_logprobs_as_in_torch(opened, model, [list(range(4, 4 + length)) for length in batch])
 
 
 def test_every_rewrite_recognises_what_transformers_exports(step, save_llama, open_model):
@@ -189,7 +175,7 @@ NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
     ],
 )
 def test_every_weight_must_be_there_and_no_other(step, save_llama, open_model, edit, message):
-    expected = expected_logprobs(save_llama(step), SEQUENCES[0])
+    expected = logprobs_in_torch(save_llama(step), SEQUENCES[0])
     weights = safetensors.load((step / "model.safetensors").read_bytes())
     edit(weights)
     safetensors.save_file(weights, step / "model.safetensors")
@@ -209,6 +195,7 @@ def test_weights_that_are_cut_short_are_incomplete(step, save_llama, open_model)
 
 def test_a_deleted_checkpoint_keeps_its_key(tmp_path, step, save_llama, open_model):
     save_llama(step)
+    export_ahead(step, open_model.store.url)
     (tmp_path / "texts.txt").write_text("abc\nde")
     config = f"""
         store = "{open_model.store.url}"
@@ -220,9 +207,10 @@ def test_a_deleted_checkpoint_keeps_its_key(tmp_path, step, save_llama, open_mod
     assert build(tmp_path, config).baseline.jobs["drift"].key == key
 
 
-def test_a_decoder_reward_model_scores_its_last_token(step, save_llama, open_model, ids_of):
+@pytest.mark.parametrize("engine", ["auto", "pytorch"])
+def test_a_decoder_reward_model_scores_its_last_token(step, save_llama, open_model, ids_of, engine):
     model, texts = save_llama(step, head="ForSequenceClassification"), ["a" * 20, "bc" * 9 + "d", "short"]
-    got = RewardModel(open_model.store, planned(step), RewardOptions()).score([None] * 3, texts)
+    got = RewardModel(open_model.store, planned(step, engine=engine), RewardOptions()).score([None] * 3, texts)
     with torch.no_grad():
         np.testing.assert_allclose(got, [model(torch.tensor([ids_of(t)])).logits.item() for t in texts], atol=1e-4)
 
@@ -233,34 +221,6 @@ def test_quantised_weights_are_refused(step, save_llama):
     (step / "config.json").write_text(json.dumps(config | {"quantization_config": {"bits": 4}}))
     with pytest.raises(InputError, match="quantised"):
         planned(step)
-
-
-@pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
-)
-def test_real_models_match_transformers(open_model, name):
-    folder, lines = hub_model(name), public_data("text/wikitext-2-valid.txt").read_text(encoding="utf-8").splitlines()
-    texts = [*[line for line in lines if line.strip()][:5], "In 2024, 12345 émigrés   paid $3.50 🙂\n\n"]
-    opened = open_model(folder)
-    sequences = opened.encode(texts)
-    assert sequences == transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for ids, got in zip(sequences, opened.logprobs(sequences), strict=True):
-        np.testing.assert_allclose(got, expected_logprobs(model, ids), atol=1e-3, rtol=0)
-
-
-def test_a_base_model_and_its_post_trained_one_share_an_export():
-    base, instruct = (planned(hub_model(f"HuggingFaceTB/SmolLM2-135M{end}")) for end in ("", "-Instruct"))
-    assert base.export.key == instruct.export.key
-
-
-def test_a_real_chat_template_renders_as_in_transformers():
-    folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    reference = transformers.AutoTokenizer.from_pretrained(folder)
-    asked, answer = [{"role": "user", "content": "What is 12 + 30?"}], {"role": "assistant", "content": "It is 42."}
-    ids, start = Tokenizer(planned(folder)).encode_response(asked, [answer])
-    assert ids == reference.apply_chat_template([*asked, answer])["input_ids"]
-    assert ids[:start] == reference.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
 
 
 def test_a_hub_embedder_reads_long_completions_to_their_end(step, infer):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from inference.hf_models import assert_logprobs_as_in_torch
 
 from posteval.core.models.packing import in_rows, pack
 
@@ -32,13 +33,11 @@ def test_each_token_sees_its_own_text_and_no_other(seed):
 
 
 def check(model, opened):
-    """How many tokens went through the model, as a share of those that the texts have."""
+    """Compare with torch. Returns the tokens that went through the model, as a share of those in the texts."""
     texts, fed, run = [text.tolist() for text in texts_with_shared_beginnings(0)], [], opened.session.run
     opened.logprobs([[3, 4]])
     opened.session.run = lambda feed: fed.append(feed["input_ids"].size) or run(feed)
-    for text, got in zip(texts, opened.logprobs(texts), strict=True):
-        logits = model.eval()(torch.tensor([text])).logits[0, :-1].detach()
-        np.testing.assert_allclose(got, logits.log_softmax(-1)[range(len(text) - 1), text[1:]], atol=1e-4)
+    assert_logprobs_as_in_torch(opened, model.eval(), texts)
     return sum(fed) / sum(map(len, texts))
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import fsspec
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import typer
@@ -131,8 +132,11 @@ print(len(model.text_files), *sorted({"onnx", "onnxruntime", "torch", "h5py", "h
 """
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    command = [sys.executable, "-c", script, write_config(tmp_path, config)]
-    assert [subprocess.check_output(command, text=True, timeout=300) for _ in range(2)][1] == "3\n"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    file = write_config(tmp_path, config)
+    make_plan(load_config(file))  # only the first plan reads the graph, to find its files
+    assert subprocess.check_output([sys.executable, "-c", script, file], text=True, timeout=300) == "3\n"
 
 
 @pytest.mark.parametrize(

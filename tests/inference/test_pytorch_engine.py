@@ -4,18 +4,15 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from inference.hf_models import export_ahead
 
 import posteval
 from helpers import write_config, write_jsonl
 from posteval.core.errors import InputError
 from posteval.core.models.listing import list_tensors
-from posteval.core.models.model import model_at
-from posteval.core.models.settings import RewardOptions, Running
-from posteval.core.rewards.model_scores import RewardModel
-from posteval.core.store.sources import Digests
+from posteval.core.store.files import cache_folder
 
 pytestmark = pytest.mark.slow
-
 
 transformers = pytest.importorskip("transformers")
 
@@ -78,6 +75,8 @@ def notes_of(run):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_loss_and_the_probes_are_transformers_own(tmp_path, project, save, ids_of, name):
     models = [save(tmp_path / f"run/step-{seed}", name, seed) for seed in (1, 2)]
+    if name != "GptOssForCausalLM":  # one refusal is left to the export's own process
+        export_ahead(tmp_path / "run/step-1", tmp_path / "posteval-out")
     run = project()
     assert not run.failures()
     for model, results in zip(models, run.checkpoints, strict=True):
@@ -138,13 +137,6 @@ def test_two_engines_are_never_compared(tmp_path, project, save, save_language_m
     assert "ONNX Runtime ran step-1, and PyTorch ran step-2" in notes_of(run)
 
 
-def test_a_reward_model_scores_its_last_token(step, save_llama, open_model, ids_of):
-    model, texts = save_llama(step, head="ForSequenceClassification"), ["a" * 20, "bc" * 9 + "d", "short"]
-    planned = model_at(Digests({}), str(step), None, Running(engine="pytorch"))
-    got = RewardModel(open_model.store, planned, RewardOptions()).score([None] * 3, texts)
-    np.testing.assert_allclose(got, [model(torch.tensor([ids_of(t)])).logits.item() for t in texts], atol=1e-4)
-
-
 def test_a_token_beyond_the_vocabulary_is_explained(step, save_llama, open_model):
     save_llama(step)
     with pytest.raises(InputError, match=r"only for the token ids from 0 to 39.*is the tokenizer the model's own"):
@@ -161,6 +153,7 @@ def test_a_model_too_large_to_export_is_refused_before_its_weights_are_made(tmp_
     assert "needs its own code" in export(mine, tmp_path)["failed"]
 
 
-def test_its_probes_are_listed(step, save):
+def test_the_probes_of_a_model_that_does_not_export_are_listed(step, save):
     save(step, MOE)
+    export_ahead(step, cache_folder() / "exports")
     assert [name for _, name, _ in list_tensors(str(step), "*.mlp", False)] == [f"model.layers.{i}.mlp" for i in (0, 1)]

@@ -2,23 +2,19 @@ import json
 
 import pytest
 import torch
+from inference.hf_models import planned
 from safetensors.torch import load_file, save_file
 
 from posteval.core.errors import InputError
 from posteval.core.models.keeping import keeping
-from posteval.core.models.model import model_at
-from posteval.core.models.settings import Running
 from posteval.core.store import Store
-from posteval.core.store.sources import Digests
 
 pytorch = pytest.importorskip("posteval.core.models.pytorch")
 IDS = torch.arange(3, 20)[None]
 
 
 def loaded(folder):
-    return pytorch.loaded_model(
-        Store(str(folder.parent / "store")), model_at(Digests({}), str(folder), None, Running())
-    )
+    return pytorch.loaded_model(Store(str(folder.parent / "store")), planned(folder))
 
 
 def edit_config(folder, **changes):

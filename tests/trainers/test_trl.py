@@ -1,13 +1,16 @@
 """From a real run of TRL's GRPOTrainer, with LoRA and an eval set, to a report: only `init` and `run`."""
 
+import contextlib
 import json
 import tomllib
 
 import pytest
+from inference.hf_models import export_ahead
 from trainers.trl_run import WEIGHTS, train
+from typer.testing import CliRunner
 
-from helpers import posteval
 from posteval import open_run
+from posteval.cli.main import app
 
 pytestmark = pytest.mark.slow
 
@@ -18,9 +21,11 @@ def run(tmp_path_factory):
         pytest.importorskip(package)
     # Sixteen prompts a step are enough for an interval, so each step is a window of its own.
     run = train(tmp_path_factory.mktemp("trl"), steps=6, save_steps=3, eval_steps=3, prompts_per_step=16)
+    export_ahead(run.base, run.folder / "posteval-out")
     for command in ("init run --rewards rewards.py --data train.jsonl", "run posteval.toml --in-process"):
-        done = posteval(*command.split(), cwd=run.folder)
-        assert done.returncode == 0, done.stdout + done.stderr
+        with contextlib.chdir(run.folder):
+            done = CliRunner().invoke(app, command, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
     return run
 
 

@@ -1,10 +1,4 @@
-"""A real run of TRL's GRPOTrainer, small enough to train on a CPU in seconds, with nothing downloaded.
-
-    from trainers.trl_run import train
-    run = train(tmp_path)
-
-Or from a shell: `python tests/trainers/trl_run.py FOLDER [STEPS [SAVE_STEPS [EVAL_STEPS]]]`.
-"""
+"""A real run of TRL's GRPOTrainer, small enough to train on a CPU in seconds, with nothing downloaded."""
 
 import contextlib
 import io
@@ -12,7 +6,6 @@ import itertools
 import json
 import random
 import runpy
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,7 +104,7 @@ def questions():
     return rows
 
 
-def train(folder, steps=12, save_steps=4, eval_steps=6, prompts_per_step=8, lora=True, rewards=REWARDS, **settings):
+def train(folder, steps=12, save_steps=4, eval_steps=6, prompts_per_step=8, rewards=REWARDS, **settings):
     """Train in `folder`, and say where everything is. `settings` override those of GRPOConfig.
 
     The trainer is given relative paths, as from a shell, so the adapters name their base model as "base-model".
@@ -142,7 +135,7 @@ def train(folder, steps=12, save_steps=4, eval_steps=6, prompts_per_step=8, lora
     defaults = {
         "output_dir": run.output.name,
         "max_steps": steps,
-        "learning_rate": 1e-2 if lora else 2e-3,
+        "learning_rate": 1e-2,
         "lr_scheduler_type": "constant",
         "per_device_train_batch_size": prompts_per_step * GENERATIONS,
         "per_device_eval_batch_size": prompts_per_step * GENERATIONS,
@@ -171,10 +164,6 @@ def train(folder, steps=12, save_steps=4, eval_steps=6, prompts_per_step=8, lora
             args=GRPOConfig(**defaults | settings),
             train_dataset=Dataset.from_list(train_rows),
             eval_dataset=Dataset.from_list(eval_rows),
-            peft_config=adapter if lora else None,
+            peft_config=adapter,
         ).train()
     return run
-
-
-if __name__ == "__main__":
-    print(train(sys.argv[1], *map(int, sys.argv[2:])))

@@ -1,14 +1,21 @@
-"""One run over a base model and its post-trained version, against transformers and torch."""
+"""Published models against transformers and torch. They are in one file so that SmolLM2 is exported only once."""
 
 import json
 
 import pyarrow.parquet as pq
 import pytest
+from inference.hf_models import assert_logprobs_as_in_torch, planned
 
 from helpers import build, hub_model, public_data, write_jsonl
 from posteval.core.engine.publishing import run_of
+from posteval.core.models.language import open_language_model
+from posteval.core.models.tokenizer import Tokenizer
 from posteval.core.results.run import Run
 from posteval.core.retention.findings import forgetting
+from posteval.core.store import Store
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
 
 pytestmark = pytest.mark.slow
 
@@ -16,9 +23,38 @@ MODELS = {"base": "HuggingFaceTB/SmolLM2-135M", "instruct": "HuggingFaceTB/SmolL
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """The history, and per model the log-probabilities that transformers gives each section and each answer."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+def store(tmp_path_factory):
+    return Store(str(tmp_path_factory.mktemp("store")))
+
+
+@pytest.mark.parametrize("name", [*MODELS.values(), "distilbert/distilgpt2"])
+def test_log_probabilities_are_those_of_transformers(store, name):
+    folder, lines = hub_model(name), public_data("text/wikitext-2-valid.txt").read_text(encoding="utf-8").splitlines()
+    texts = [*[line for line in lines if line.strip()][:5], "In 2024, 12345 émigrés   paid $3.50 🙂\n\n"]
+    opened = open_language_model(store, planned(folder))
+    sequences = opened.encode(texts)
+    assert sequences == transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_logprobs_as_in_torch(opened, model, sequences, atol=1e-3)
+
+
+def test_a_base_model_and_its_post_trained_one_share_an_export():
+    base, instruct = (planned(hub_model(name)) for name in MODELS.values())
+    assert base.export.key == instruct.export.key
+
+
+def test_a_real_chat_template_renders_as_in_transformers():
+    folder = hub_model(MODELS["instruct"])
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    asked, answer = [{"role": "user", "content": "What is 12 + 30?"}], {"role": "assistant", "content": "It is 42."}
+    ids, start = Tokenizer(planned(folder)).encode_response(asked, [answer])
+    assert ids == reference.apply_chat_template([*asked, answer])["input_ids"]
+    assert ids[:start] == reference.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, store):
+    """A run over the base model, its copy and its post-trained version, and transformers' figures for each model."""
     folder = tmp_path_factory.mktemp("smollm")
     for name, repository in (MODELS | {"copy": MODELS["base"]}).items():
         (folder / name).symlink_to(hub_model(repository))
@@ -28,9 +64,10 @@ def run(tmp_path_factory):
     plan = build(
         folder,
         f"""
+        store = "{store.url}"
         checkpoints.paths = ["base", "copy", "instruct"]
         inference.model = "."
-        retention = {{ corpus = '{public_data("text/wikitext-2-valid.txt")}', frac = 0.015 }}
+        retention = {{ corpus = '{public_data("text/wikitext-2-valid.txt")}', frac = 0.007 }}
         preference.pairs = "pairs.jsonl"
         """,
     )
@@ -78,15 +115,13 @@ def test_a_copy_gives_zero_and_no_finding(run):
 
 
 def test_dpo_figures_are_those_of_torch(run):
-    from torch.nn.functional import logsigmoid
-
     history, expected = run
     policy, reference = expected["instruct"], expected["base"]
     margins = 0.1 * ((policy["chosen"] - policy["rejected"]) - (reference["chosen"] - reference["rejected"]))
     for metric, values in {
         "accuracy": (margins > 0).double(),
         "margin": margins,
-        "loss": -logsigmoid(margins),
+        "loss": -torch.nn.functional.logsigmoid(margins),
         "chosen_logprob": policy["chosen"],
     }.items():
         found = history.checkpoints[2].estimates[f"preference/{metric}"].value
