@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from posteval.core.errors import InputError, suggest
-from posteval.core.store import fingerprint
-from posteval.core.store.sources import Digests
+
+if TYPE_CHECKING:
+    from posteval.core.store.sources import Digests
 
 ANY_KEYWORD = "**"
 
@@ -62,7 +63,9 @@ class UserFunction:
     mentions: Mentions = field(default=Mentions(), compare=False)
 
     @classmethod
-    def locate(cls, use: str, digests: Digests, folder: str = ".") -> "UserFunction":
+    def locate(cls, use: str, digests: "Digests", folder: str = ".") -> "UserFunction":
+        from posteval.core.store import fingerprint  # every reward's worker imports this module, and needs no store
+
         module, _, name = use.rpartition(":")
         if not module or not name:
             raise InputError(f"{use!r} names no function. Write 'my_file.py:function' or 'package.module:function'.")
