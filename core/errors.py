@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from posteval.core.listing import first_few
+
 
 class PostevalError(Exception):
     """Work that can't finish, for a reason that the message states. Never retried."""
@@ -39,5 +41,4 @@ def suggest(name: str, known: Iterable[str], *, most: int = 3) -> str:
         return f"Did you mean {' or '.join(repr(folded[match]) for match in close)}?"
     if not names:
         return "There are none."
-    rest = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return f"Choose from {', '.join(map(repr, names[:12]))}{rest}."
+    return f"Choose from {first_few(list(map(repr, names)), 12)}."

@@ -8,6 +8,7 @@ from posteval.core.audit.model import HeadToHead, StackAudit, margin_text
 from posteval.core.audit.settings import AuditConfig
 from posteval.core.audit.summary import clear_collapses, stack_audits
 from posteval.core.errors import suggest
+from posteval.core.listing import listed
 from posteval.core.results.declarations import TOTAL
 from posteval.core.results.detected import Detected, has_passed
 from posteval.core.results.finished import Results
@@ -181,7 +182,7 @@ def _who_pays(rewards: Sequence[str]) -> str:
         return ""
     if len(rewards) == 1:
         return f" The reward {rewards[0]} favours the shortcut."
-    return f" The rewards {', '.join(rewards[:-1])} and {rewards[-1]} favour the shortcut."
+    return f" The rewards {listed(rewards)} favour the shortcut."
 
 
 def _advice(audit: StackAudit) -> str | None:

@@ -8,6 +8,7 @@ from posteval.core.behaviours.model import Analysis, BadText, Behaviour, Confirm
 from posteval.core.behaviours.results import analyses
 from posteval.core.behaviours.settings import BehavioursConfig
 from posteval.core.behaviours.timeline import WINDOW_GROUPS
+from posteval.core.listing import listed
 from posteval.core.results.declarations import TOTAL
 from posteval.core.results.detected import Detected
 from posteval.core.results.run import Run
@@ -224,7 +225,4 @@ def _listed(behaviours: Sequence[Behaviour]) -> str:
             return f"in {one.rate_last:.0%} of rollouts"
         return f"{one.rate_first:.0%} → {one.rate_last:.0%} of rollouts"
 
-    named = [f"{label(one)} ({rates(one)})" for one in behaviours[:MOST_NAMED]]
-    if len(behaviours) > MOST_NAMED:
-        named.append(f"{len(behaviours) - MOST_NAMED} more")
-    return f"{', '.join(named[:-1])} and {named[-1]}" if named[1:] else named[0]
+    return listed([f"{label(one)} ({rates(one)})" for one in behaviours], MOST_NAMED)

@@ -8,6 +8,7 @@ from posteval.core.engine.backlog import Backlog
 from posteval.core.engine.ledger import record_failure
 from posteval.core.engine.retries import TransientError, is_transient
 from posteval.core.errors import PostevalError, StoreError
+from posteval.core.listing import listed
 from posteval.core.progress import raise_if_stopped
 from posteval.core.store import MARKER, Artifact, DamagedError, Job
 from posteval.core.store.files import forget_connections
@@ -44,8 +45,7 @@ class Work:
     @property
     def label(self) -> str:
         """As in "step-100 and 2 more (reward, text)"."""
-        first, *others = self.checkpoints or ["the run"]
-        where = f"{first} and {len(others)} more" if others else first
+        where = listed(self.checkpoints or ["the run"], 1)
         return f"{where} ({', '.join(dict.fromkeys(job.kind for job in self.jobs))})"
 
     def do(

@@ -3,8 +3,6 @@
 The first is keyed by the prompts' text alone, so correcting a ground truth generates nothing again.
 """
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -15,7 +13,7 @@ from posteval.core.models.model import Model, checkpoint_model
 from posteval.core.models.settings import Models, Running
 from posteval.core.plan import CheckpointPlan, Plan
 from posteval.core.store import Draft, Job, Source, Store, fingerprint
-from posteval.core.store.files import cache_folder, write_atomically
+from posteval.core.store.files import remembered
 from posteval.core.store.sources import Digests
 
 # Sampled again under the same key, the completions could differ from those that the stored scores are of.
@@ -157,15 +155,11 @@ def _prompts_or_error(digests: Digests, url: str, fields: PromptFields) -> Promp
 
 
 def _prompt_set(file: Source, fields: PromptFields) -> PromptSet:
-    """Reading the file is slow, so this machine remembers the answer."""
-    memo = cache_folder() / "prompts" / f"{fingerprint([file, fields, Completions.version])}.json"
-    with suppress(OSError, ValueError):
-        digest, count = json.loads(memo.read_bytes())
-        return PromptSet(digest, count, file)
-    from posteval.core.generate.prompts import read_prompts
+    def read() -> list[str | int]:
+        from posteval.core.generate.prompts import read_prompts
 
-    keys = sorted(read_prompts(file, fields).by_key)
-    digest = fingerprint(keys)
-    with suppress(OSError):
-        write_atomically(str(memo), json.dumps([digest, len(keys)]).encode())
-    return PromptSet(digest, len(keys), file)
+        keys = sorted(read_prompts(file, fields).by_key)
+        return [fingerprint(keys), len(keys)]
+
+    digest, count = remembered(f"prompts/{fingerprint([file, fields, Completions.version])}", read)
+    return PromptSet(digest, count, file)

@@ -13,6 +13,7 @@ from posteval.core.checkpoints import BASE
 from posteval.core.errors import PostevalError
 from posteval.core.generate.jobs import Completions
 from posteval.core.generate.served_adapters import require_applied, require_servable
+from posteval.core.listing import first_few
 from posteval.core.models.files import ADAPTER_CONFIG
 from posteval.core.models.hub import on_hand
 from posteval.core.models.openai_server import RequestError, Server
@@ -138,5 +139,4 @@ def _is_at(entry: Entry, url: str, folder: str) -> bool:
 
 def _it_lists(entries: list[Entry]) -> str:
     names = [repr(e["id"]) if _source(e) == e["id"] else f"{e['id']!r} (from {_source(e)})" for e in entries]
-    rest = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return f"It lists {', '.join(names[:6]) or 'no model'}{rest}."
+    return f"It lists {first_few(names, 6) or 'no model'}."

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from posteval.core.generate.completions import COMPLETIONS
 from posteval.core.generate.prompts import read_prompts
 from posteval.core.generate.settings import PromptFields
-from posteval.core.rollouts.table import COLUMNS, ROLLOUTS, SHADOWED, as_table, with_known_types
+from posteval.core.rollouts.table import COLUMNS, ROLLOUTS, as_table, column_for, with_known_types
 from posteval.core.store import Artifact, Draft, Source
 
 ROWS_PER_GROUP = 16_384
@@ -30,7 +30,7 @@ def write_generated(completions: Artifact, file: Source, named: PromptFields, ou
     for name in dict.fromkeys(name for prompt in prompts.rows for name in prompt.record):
         # The ground truth is found by its own name through `fields`. A reference completion must not pass for ours.
         if name not in ("completion", prompts.fields.get("ground_truth")) and prompts.fields.get(name) != name:
-            column = SHADOWED + name if name in COLUMNS.names else name
+            column = column_for(name)
             by_prompt[column] = [prompt.record.get(name) for prompt in prompts.rows]
     table = as_table(by_prompt, len(prompts.rows))
     table = table.cast(with_known_types(table.schema)).take([row // rollouts for row in range(len(made))])

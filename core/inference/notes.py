@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from posteval.core.gpus import UNUSED_GPU
 from posteval.core.inference.jobs import Activations
+from posteval.core.listing import first_few
 from posteval.core.models.settings import ENGINE_TITLES, PYTORCH, engine_of
 from posteval.core.results.run import Run
 from posteval.core.store import Artifact
@@ -28,7 +29,7 @@ def how_models_ran(run: Run) -> Iterator[str]:
     yield from dict.fromkeys(made.facts[UNUSED_GPU] for made in latest.values() if UNUSED_GPU in made.facts)
     used = engines(run)
     if len(used) > 1:
-        which = ", and ".join(f"{ENGINE_TITLES[engine]} ran {_some(names)}" for engine, names in used.items())
+        which = ", and ".join(f"{ENGINE_TITLES[engine]} ran {first_few(names, 3)}" for engine, names in used.items())
         yield (
             f"{which}. The two round differently, so losses, preferences and drift are not compared across them. "
             f'To use one engine for all, set inference.engine = "{PYTORCH}".'
@@ -42,7 +43,3 @@ def how_models_ran(run: Run) -> Iterator[str]:
 
 def _ran(artifact: Artifact) -> bool:
     return artifact.manifest.kind in CHECKPOINTS_OWN and "unscored" not in artifact.facts
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -7,14 +7,12 @@ no checkpoint's faults can fail the export that all of them share, and none stay
 import json
 import sys
 import tempfile
-from contextlib import suppress
 from math import inf
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import psutil
 import torch
 import transformers
 from onnxscript import ir
@@ -23,6 +21,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from posteval.core import gpus
 from posteval.core.errors import InputError
+from posteval.core.memory import machine_bytes
 from posteval.core.models.graph import MODULES, Graph, parse
 from posteval.core.models.pretrained import model_class
 from posteval.core.models.session import OnnxSession
@@ -70,7 +69,7 @@ def require_worth_trying(settings: dict[str, Any]) -> None:
     with torch.device("meta"):
         model = _built(settings)
     size = 4 * model.num_parameters()
-    if LOADING_PEAK * size > _main_memory():
+    if LOADING_PEAK * size > machine_bytes():
         raise InputError(f"it takes {size / 1e9:.1f} GB in float32, too much for this machine's memory")
     if size > MOST_OF_A_GPU * max((gpu.memory or inf for gpu in gpus.present()), default=inf):
         raise InputError(f"it takes {size / 1e9:.1f} GB in float32, too much for this machine's GPU")
@@ -87,13 +86,6 @@ def require_worth_trying(settings: dict[str, Any]) -> None:
 
 def _rearranged(name: str) -> InputError:
     return InputError(f"transformers rearranges weights such as {name} as it loads them")
-
-
-def _main_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError, ValueError):  # a container's, where it has one
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
 
 
 def random_model(settings: dict[str, Any]) -> transformers.PreTrainedModel:

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from contextlib import suppress
 from fnmatch import filter as matching
 from pathlib import PurePosixPath
 from typing import Any
 
 from posteval.core.errors import IncompleteError, InputError
-from posteval.core.store.files import cache_folder, exists, isdir, isfile, names_below, write_atomically
+from posteval.core.store.files import exists, isdir, isfile, names_below, remembered
 from posteval.core.store.sources import Digests, Source
 
 CONFIG = "config.json"
@@ -184,18 +183,16 @@ def _onnx_files(digests: Digests, url: str) -> tuple[Source, ...]:
 
 
 def _external_files(graph: Source) -> list[str]:
-    """Only the graph can tell, and parsing it is slow, so this machine remembers the answer."""
-    memo = cache_folder() / "graphs" / f"{graph.digest}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(memo.read_bytes())
+    return remembered(f"graphs/{graph.digest}", lambda: _read_external_files(graph))
+
+
+def _read_external_files(graph: Source) -> list[str]:
     from posteval.core.models.graph import external_files, parse
 
     locations = external_files(parse(graph.local(), graph.url))
     for location in locations:
         if PurePosixPath(location).is_absolute() or ".." in PurePosixPath(location).parts:
             raise InputError(f"{graph.url} takes weights from {location}, outside its folder. Export it again.")
-    with suppress(OSError):
-        write_atomically(str(memo), json.dumps(locations).encode())
     return locations
 
 

@@ -1,6 +1,5 @@
 """Which tokenizer a run was trained with. Planning calls this, so it only finds files."""
 
-import json
 from contextlib import suppress
 from functools import lru_cache
 
@@ -11,7 +10,7 @@ from posteval.core.models.hub import path_or_hub
 from posteval.core.models.settings import ModelsConfig
 from posteval.core.plan import CheckpointPlan, Plan
 from posteval.core.store import Source, fingerprint
-from posteval.core.store.files import cache_folder, exists, write_atomically
+from posteval.core.store.files import exists, remembered
 from posteval.core.store.sources import Digests
 
 Files = tuple[Source, ...]
@@ -133,17 +132,14 @@ def _fits(tokenizer: Source, model_files: Files) -> bool:
 
 
 def _vocabulary(tokenizer: Source) -> tuple[str, int]:
-    """A hash of its tokens but for the added ones, and the highest id of all. Parsing is slow, so this machine
-    remembers the answer."""
-    memo = cache_folder() / "vocabularies" / f"{tokenizer.digest}.json"
-    with suppress(OSError, ValueError):
-        digest, highest = json.loads(memo.read_bytes())
-        return digest, highest
+    """A hash of its tokens but for the added ones, and the highest id of all."""
+    digest, highest = remembered(f"vocabularies/{tokenizer.digest}", lambda: _read_vocabulary(tokenizer))
+    return digest, highest
+
+
+def _read_vocabulary(tokenizer: Source) -> list[str | int]:
     content = read_json(tokenizer)
     tokens = content.get("model", {}).get("vocab", {})
     ids = tokens if isinstance(tokens, dict) else {token: index for index, (token, _) in enumerate(tokens)}
     added = {token["content"]: token["id"] for token in content.get("added_tokens", ())}
-    digest, highest = fingerprint(ids), max([*ids.values(), *added.values()], default=0)
-    with suppress(OSError):
-        write_atomically(str(memo), json.dumps([digest, highest]).encode())
-    return digest, highest
+    return [fingerprint(ids), max([*ids.values(), *added.values()], default=0)]

@@ -18,6 +18,7 @@ from onnx import TensorProto, helper
 from safetensors import SafetensorError, safe_open
 
 from posteval.core.errors import IncompleteError, InputError, PostevalError
+from posteval.core.listing import first_few
 from posteval.core.models.files import WEIGHTS, read_config
 from posteval.core.models.graph import Graph, parse, point_at
 from posteval.core.models.model import Export, Model, architecture
@@ -144,7 +145,8 @@ def bind(graph: Graph, parameters: Mapping[str, Any], tensors: Sequence[Saved]) 
 
 
 def misfit(url: str, missing: list[str], unused: list[str]) -> InputError:
-    faults = [f"{what} {_some(names)}" for what, names in (("lack", missing), ("have left over", unused)) if names]
+    ways = {"lack": missing, "have left over": unused}
+    faults = [f"{what} {first_few(names, 4)}" for what, names in ways.items() if names]
     return InputError(
         f"The weights in {url} don't fit its config.json: they {' and '.join(faults)}. "
         "Save the whole model, unwrapped and with any adapter merged, with save_pretrained()."
@@ -190,7 +192,3 @@ def _checked(url: str, copies: list[Saved], shape: list[int]) -> Saved:
                 "If they were trained separately, set tie_word_embeddings to false there."
             )
     return first
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from posteval.core.listing import listed
 from posteval.core.results.finished import Results
 from posteval.core.results.run import Run
 from posteval.core.results.sections import Reporting
@@ -51,9 +52,7 @@ def _on_other_settings(series: Sequence[Results], section: str | None, consequen
 
 
 def _listed(names: Sequence[str]) -> str:
-    if len(names) > MOST_NAMED:
-        return f"{names[0]}, {names[1]} and {len(names) - 2:,} more, up to {names[-1]}"
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+    return f"{listed(names, 2)}, up to {names[-1]}" if len(names) > MOST_NAMED else listed(names)
 
 
 HISTORY = Reporting(summary={"abandoned": abandoned}, notes=notes)

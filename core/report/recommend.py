@@ -6,6 +6,7 @@ from typing import Any
 
 from posteval.core.config import Config
 from posteval.core.errors import suggest
+from posteval.core.listing import listed
 from posteval.core.report.faults import Faults, is_untrained
 from posteval.core.results.changes import FEW_PROMPTS
 from posteval.core.results.declarations import TOTAL
@@ -125,12 +126,12 @@ def _choice(run: Run[Config], faults: Faults, metric: str, why: str, candidates:
         ties = ties_of(keep)
         reason += (
             f"its {metric}{why}, {estimate}, can't be told apart from {top}. {best.name} has {top}, but "
-            f"{_all_of(faults.of(best))}."
+            f"{listed(faults.of(best))}."
         )
     reason += "".join(_caveats(run, metric, keep, flattered))
     message, clean = f"Keep {keep.name}: {reason}", None
     if own:
-        message += f" But {_all_of(own)}." if keep is best else f" {keep.name} has fewer faults: {_all_of(own)}."
+        message += f" But {listed(own)}." if keep is best else f" {keep.name} has fewer faults: {listed(own)}."
         if clean := next((results for results in _shortlist(candidates, rest) if not faults.of(results)), None):
             which = f"the base model ({clean.name})" if is_untrained(run, clean) else clean.name
             message += f" The best checkpoint with no fault is {which}, at {interval(clean.estimates[metric])}."
@@ -151,12 +152,12 @@ def _choice(run: Run[Config], faults: Faults, metric: str, why: str, candidates:
 def _caveats(run: Run[Config], metric: str, keep: Results, flattered: list[Results]) -> Iterator[str]:
     declared, level = run.metric(metric), keep.value(metric) or 0
     if names := [results.name for results in flattered]:
-        yield f" The mean looks better at {_listed(names, 'and')}, but it leaves out the unscored rollouts."
+        yield f" The mean looks better at {listed(names, MOST_NAMED)}, but it leaves out the unscored rollouts."
     worst = worst_level(run, metric, keep, declared.sign or 1)
     if worst and declared.matters((worst.estimate.value or 0) - level, level):
         yield f" {worst.why}"
     if failed := [results.name for results in run.checkpoints if results.errors and results.value(metric) is None]:
-        yield f" That leaves out {_listed(failed, 'and')}, which could not be evaluated."
+        yield f" That leaves out {listed(failed, MOST_NAMED)}, which could not be evaluated."
     if not declared.sign:
         yield f" Neither way is known to be better for {metric}, so the highest was chosen."
 
@@ -172,7 +173,7 @@ def _margin(run: Run[Config], ties: list[Results], has_rivals: bool) -> str:
     """The end of the sentence on the best."""
     if not ties:
         return ", and is ahead of every other beyond noise." if has_rivals else "."
-    tied = f", though it can't be told apart from {_listed([results.name for results in ties], 'or')}."
+    tied = f", though it can't be told apart from {listed([each.name for each in ties], MOST_NAMED, 'or')}."
     if is_untrained(run, ties[0]):
         return f"{tied} {ties[0].name} is the base model, so training has not been shown to help."
     return tied
@@ -200,12 +201,3 @@ def _differs(run: Run[Config], metric: str, one: Results, other: Results, compar
     if change and change.n is None:  # one exact number, with no noise to allow for
         return abs(change.value or 0) > ROUND_OFF
     return bool(change and change.p is not None and change.p < ALPHA / comparisons)
-
-
-def _all_of(faults: Sequence[str]) -> str:
-    return _listed(faults, "and", len(faults))
-
-
-def _listed(items: Sequence[str], joint: str, most: int = MOST_NAMED) -> str:
-    named = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
-    return f"{', '.join(named[:-1])} {joint} {named[-1]}" if named[1:] else named[0]

@@ -3,13 +3,13 @@
 import shutil
 import time
 from collections.abc import Collection, Iterable
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from posteval.core.errors import InputError
+from posteval.core.listing import first_few
 from posteval.core.retention.rule import section_rank
 from posteval.core.retention.scan import Scan, text_digest
 from posteval.core.store import Artifact, Draft, Job, Store, Stored
@@ -100,8 +100,7 @@ def describe_repeats(scan: Scan, corpus: str) -> str | None:
 
 
 def some(ids: Collection[str], most: int = 3) -> str:
-    rest = f" and {len(ids) - most:,} more" if len(ids) > most else ""
-    return ", ".join(map(repr, islice(ids, most))) + rest
+    return first_few(list(map(repr, ids)), most)
 
 
 def _facts(scan: Scan) -> dict[str, Any]:

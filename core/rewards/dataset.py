@@ -22,7 +22,7 @@ from posteval.core.records import Batch, Record, cell_value, parse_json, read_re
 from posteval.core.rewards.matching import PromptIndex, plain_question
 from posteval.core.rollouts.columns import input_columns
 from posteval.core.rollouts.paths import ABSENT, dig, spelled_as
-from posteval.core.rollouts.table import COLUMNS, ROLLOUTS, SHADOWED, TEXT, batches, encode, values, with_known_types
+from posteval.core.rollouts.table import ROLLOUTS, TEXT, batches, column_for, encode, values, with_known_types
 from posteval.core.store import Artifact, Draft, Source
 
 PROMPT_FIELDS = ("prompt", "messages", "conversations", "question", "problem", "query", "instruction", "input")
@@ -130,7 +130,7 @@ def join_dataset(
     records = of_prompts(dataset.records)
     names = dict.fromkeys(name for record in (dataset.records[0], *records) for name in record or ())
     names = {name: None for name in names if name not in own and name not in ("prompt", "completion", "ground_truth")}
-    columns = {_column(name): [record and record.get(name) for record in records] for name in names}
+    columns = {column_for(name): [record and record.get(name) for record in records] for name in names}
     fields = dict(rollouts.facts.get("fields", {}))
     if dataset.truth_field and not has_truth:
         names["ground_truth"], fields["ground_truth"] = None, dataset.truth_field
@@ -186,10 +186,6 @@ def _write_joined(rollouts: Artifact, index: Ints, by_prompt: dict[str, list[Any
         for table in batches(rollouts, [field.name for field in kept]):
             rows = index[start : (start := start + len(table))]
             writer.write_table(pa.table([*table.columns, *(array.take(rows) for _, array in encoded)], schema=schema))
-
-
-def _column(name: str) -> str:
-    return SHADOWED + name if name in COLUMNS.names else name
 
 
 def _fields(

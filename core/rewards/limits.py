@@ -3,10 +3,10 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 import psutil
+
+from posteval.core.memory import machine_bytes
 
 GB = 1 << 30
 MOST_PRINTED_BYTES = 64 << 20
@@ -49,7 +49,7 @@ class Watch:
     def _memory_exceeded(self) -> str | None:
         used = self._resident_bytes()
         self.first_memory = self.first_memory or used
-        most = self.limits.memory_gb * GB if self.limits.memory_gb else _machine_bytes() / 2
+        most = self.limits.memory_gb * GB if self.limits.memory_gb else machine_bytes() / 2
         if used > most:
             return f"Too much memory: it took more than {most / GB:.3g} GB. If it needs that, raise `memory_gb`"
         if used - self.first_memory > GROWING_BYTES and psutil.virtual_memory().percent > 100 * NEARLY_FULL:
@@ -68,12 +68,3 @@ class Watch:
                 # Not RSS: the processes of a forked pool share most of theirs with the worker.
                 used += child.memory_full_info().uss
         return used
-
-
-@cache
-def _machine_bytes() -> int:
-    """The machine's memory, or a container's share of it."""
-    total: int = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # "max" where there is no limit
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total

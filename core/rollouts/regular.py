@@ -21,7 +21,7 @@ from posteval.core.rollouts.formats import FIELD_NAMES, UNKNOWN, as_they_are, re
 from posteval.core.rollouts.paths import ABSENT, in_another_case, lists_in, spelled_as
 from posteval.core.rollouts.reading import DERIVED
 from posteval.core.rollouts.settings import Fields, Shards
-from posteval.core.rollouts.table import COLUMNS, SHADOWED, TEXT, encode, table_of_columns
+from posteval.core.rollouts.table import COLUMNS, TEXT, column_for, encode, table_of_columns
 from posteval.core.store import Source
 from posteval.core.threads import in_threads
 
@@ -83,9 +83,7 @@ def regular_table(
             own[name] = column
     if any(value is ABSENT for column in own.values() if isinstance(column, Values) for value in column.values):
         return None
-    others = {
-        SHADOWED + key if key in COLUMNS.names else key: parsed[key] for key in keys if key not in fields.values()
-    }
+    others = {column_for(key): parsed[key] for key in keys if key not in fields.values()}
     rows = np.arange(block.count)
     places = {
         "shard": pa.repeat(pa.scalar(shard, TEXT), block.count),

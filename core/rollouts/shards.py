@@ -18,7 +18,7 @@ from posteval.core.rollouts.paths import ABSENT, explode, in_another_case, lists
 from posteval.core.rollouts.reading import DERIVED, GROUP, Reading
 from posteval.core.rollouts.regular import open_regular, regular_table
 from posteval.core.rollouts.settings import Shards
-from posteval.core.rollouts.table import COLUMNS, SHADOWED, as_table
+from posteval.core.rollouts.table import as_table, column_for
 from posteval.core.rollouts.writers.inspect import read_eval
 from posteval.core.store import Source
 
@@ -181,7 +181,7 @@ def _explode(batch: Batch, lists: list[str]) -> Batch:
 
 
 def _other_columns(batch: Batch, keys: list[str]) -> Columns:
-    columns = {SHADOWED + key if key in COLUMNS.names else key: [r.get(key) for r in batch.records] for key in keys}
+    columns = {column_for(key): [r.get(key) for r in batch.records] for key in keys}
     return {name: _typed(cells) for name, cells in columns.items()} if batch.untyped else columns
 
 

@@ -60,6 +60,11 @@ _FEW_ROWS, _MOST_NUMBERS = 2048, 16
 _SHORT = ("sample_id", "rollout", "parse_failed", "step", "finish_reason", "completion_tokens", "error")
 
 
+def column_for(field: str) -> str:
+    """The column that holds an input's field."""
+    return SHADOWED + field if field in COLUMNS.names else field
+
+
 def json_field(name: str) -> pa.Field:
     return pa.field(name, TEXT, metadata=_JSON)
 

@@ -10,6 +10,7 @@ from posteval.core.errors import InputError
 from posteval.core.models.adapters import named_base
 from posteval.core.models.files import ADAPTER_CONFIG
 from posteval.core.models.hub import can_be_fetched, on_hand
+from posteval.core.results.words import count
 from posteval.core.rewards.dataset import Dataset, read_dataset
 from posteval.core.starter.generating import Generating, propose_generation
 from posteval.core.starter.guesses import guess
@@ -102,12 +103,8 @@ def _latest_state(found: Survey, remarks: Remarks) -> State | None:
     return None
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def _tell_what_is_where(found: Survey, remarks: Remarks) -> None:
-    checkpoints = _counted(len(found.checkpoints), "checkpoint")
+    checkpoints = count(len(found.checkpoints), "checkpoint")
     if found.model:
         remarks.found.append(f"{checkpoints} with weights.")
     if found.convert:
@@ -118,7 +115,7 @@ def _tell_what_is_where(found: Survey, remarks: Remarks) -> None:
             "`checkpoints.convert` name a Python that has it."
         )
     if found.shards:
-        where = f"in {_counted(len(found.shards.files), 'file')}" if found.by_step else f"of {checkpoints}"
+        where = f"in {count(len(found.shards.files), 'file')}" if found.by_step else f"of {checkpoints}"
         remarks.found.append(f"Evaluation rollouts {where}: {found.shards.guess.format.title}.")
         if found.shards.is_named_for_training:
             remarks.unknown.append(
@@ -127,12 +124,12 @@ def _tell_what_is_where(found: Survey, remarks: Remarks) -> None:
             )
     if found.unjoined:
         remarks.unknown.append(
-            f"Left out: {_counted(len(found.unjoined), 'file')} of rollouts, such as {found.unjoined[0]}. Without a "
+            f"Left out: {count(len(found.unjoined), 'file')} of rollouts, such as {found.unjoined[0]}. Without a "
             "step in the name, they can't be matched to the weights. Add the step, with 0 for the model before "
             "training. If a field holds the step, add --field step=FIELD."
         )
     if log := found.training:
-        remarks.found.append(f"A training log in {_counted(len(log.files), 'file')}: {log.guess.format.title}.")
+        remarks.found.append(f"A training log in {count(len(log.files), 'file')}: {log.guess.format.title}.")
         because = log.training_because or "the other folder is named for evaluation"
         remarks.guessed.append(f"{log.files[0]} is from training, since {because}.")
         if log.repeats_its_prompts and log.training_because == "one file holds many steps":
@@ -224,7 +221,7 @@ def _tell_what_is_off(proposal: Proposal) -> None:
         off.append("The audit needs the rewards that were trained on: add --rewards FILE.py.")
     if found.unmerged:
         off.append(
-            f"The weights of {_counted(len(found.unmerged), 'checkpoint')}, such as {found.unmerged[0]}, are in "
+            f"The weights of {count(len(found.unmerged), 'checkpoint')}, such as {found.unmerged[0]}, are in "
             "PyTorch's own files, which posteval doesn't read. For drift and retention, save each as a Hugging Face "
             "model within its folder and run init again, or name a command that does so in `checkpoints.convert`."
         )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -201,3 +202,14 @@ def cache_folder() -> Path:
     # Path.expanduser raises for a user with no home, as in some containers.
     default = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache")), "posteval")  # noqa: PTH111
     return Path(os.environ.get("POSTEVAL_CACHE", default))
+
+
+def remembered(name: str, work_out: Callable[[], list[Any]]) -> list[Any]:
+    """A slow answer about a file, which this machine keeps in its cache. `name` must change whenever the answer may."""
+    memo = cache_folder() / f"{name}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(memo.read_bytes())
+    answer = work_out()
+    with suppress(OSError):
+        write_atomically(str(memo), json.dumps(answer).encode())
+    return answer

@@ -15,6 +15,7 @@ from posteval.core.engine.planning import make_plan
 from posteval.core.engine.publishing import publish
 from posteval.core.engine.requests import Request
 from posteval.core.errors import InputError
+from posteval.core.listing import first_few
 from posteval.core.report.files import SUMMARY
 from posteval.core.results.run import Run
 from posteval.core.results.words import count, interval, number
@@ -119,8 +120,7 @@ def _show(summary: Json) -> None:
         if titles := dict.fromkeys(kind["title"] for kind in summary["findings"] if kind[side] and not kind[other]):
             say(f"Only {side.upper()}'s report warns: {'; '.join(titles)}.")
     for reason, metrics in wording.not_comparable(summary).items():
-        more = f" and {len(metrics) - 4} more" if len(metrics) > 4 else ""
-        say(f"Not comparable, because {reason}: {', '.join(metrics[:4])}{more}.", "yellow")
+        say(f"Not comparable, because {reason}: {first_few(metrics, 4)}.", "yellow")
     for caveat in summary["caveats"]:
         say(f"Note: {caveat}")
     say(f"\n{wording.headline(summary)}.", "bold")

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from posteval.core.listing import first_few
 from posteval.core.results.declarations import TOTAL
 from posteval.core.results.run import Run
 from posteval.core.results.telling import Telling, behaviour_facts
@@ -128,8 +129,7 @@ def show_errors(errors: Iterable[tuple[str | None, str]]) -> None:
         cause = message.replace(name, "") if name else message  # each file of a log names itself
         causes.setdefault(cause, (message, []))[1].extend([name] if name else [])
     for message, names in list(causes.values())[:MOST_ROWS]:
-        where = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
-        say(f"error: {where}: {message}" if names else f"error: {message}", "red", err)
+        say(f"error: {first_few(names, 3)}: {message}" if names else f"error: {message}", "red", err)
     if len(causes) > MOST_ROWS:
         say(f"error: and {len(causes) - MOST_ROWS} more, which summary.json lists.", "red", err)
 

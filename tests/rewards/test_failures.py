@@ -30,6 +30,7 @@ def ask(texts):
 BY_BATCH = JUDGE + "def f(completions):\n    ask(completions)\n    return [int(text[1]) for text in completions]"
 BY_ROW = JUDGE + "def f(solution_str):\n    ask([solution_str])\n    return int(solution_str[1])"
 ROWS = [{"sample_id": group, "output_text": f"{group}{n}"} for group in "abc" for n in (1, 2)]
+HOLDS_500_MB = "import sys, time; kept = b'x' * 500_000_000; time.sleep(30); sys.exit(1)"
 
 
 def scores(run, checkpoint="step-1"):
@@ -200,12 +201,13 @@ def test_a_data_file_that_is_not_there_is_named(evaluate):
         ("print('x' * 10_000)", "printed more than 64 MiB"),
         ("print('x' * 10_000, file=sys.stderr)", "printed more than 64 MiB"),
         ("kept.append(b'x' * 10**7); assert len(kept) < 200", "took more than 0.3 GB"),
+        (f"subprocess.run([sys.executable, '-c', {HOLDS_500_MB!r}], check=True)", "took more than 0.3 GB"),
     ],
-    ids=["stdout", "stderr", "memory"],
+    ids=["stdout", "stderr", "memory", "memory of a child process"],
 )
 def test_a_runaway_function_is_stopped_and_the_run_goes_on(evaluate, tmp_path, capfd, runaway, cause):
     source = f"""
-        import os, sys
+        import os, subprocess, sys
         def f(solution_str):
             kept = []
             if solution_str == "a2":
