@@ -18,8 +18,8 @@ def prose(chance, words=20):
 def simulate():
     """A table of rollouts. `write(chance, step, text, right)` gives a row's completion and scores."""
 
-    def simulated(write, steps=1, prompts=100, size=6, same_prompts=True, seed=0):
-        chance, rows = random.Random(seed), []
+    def simulated(write, steps=1, prompts=100, size=6, same_prompts=True):
+        chance, rows = random.Random(0), []
         for step in range(steps):
             for prompt in range(prompts):
                 for _ in range(size):

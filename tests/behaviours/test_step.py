@@ -10,8 +10,6 @@ GRADERS = """
 from pathlib import Path
 
 def rubric(completions, **_):
-    with Path(__file__).with_name("calls").open("a") as calls:
-        calls.write(f"{len(completions)}\\n")
     return [0.5 * ("certified" in text) for text in completions]
 
 def by_length(completions, **_):
@@ -21,16 +19,20 @@ def anywhere(completions, ground_truth, **_):
     return [float(str(truth) in text) for text, truth in zip(completions, ground_truth)]
 
 def constant(completions, **_):
-    return rubric([""] * len(completions))
+    with Path(__file__).with_name("calls").open("a") as calls:
+        calls.write(f"{len(completions)}\\n")
+    return [0.0] * len(completions)
 """
 RIGHT = {"name": "right", "use": "math.numeric"}
+BUILT_IN_RUBRIC = {"use": "text.regex", "options": {"pattern": "certified"}, "weight": 0.5}
 
 
 @pytest.fixture
 def evaluate(tmp_path, simulate):
-    """Two checkpoints, between which a phrase spreads."""
+    """Two checkpoints, between which a phrase spreads. The reward `extra` is the named function of GRADERS, or else
+    a built-in one that pays for the phrase and needs no process."""
 
-    def evaluated(reward="rubric", phrase="This is certified <img src=x>.", rewards=(RIGHT,), **settings):
+    def evaluated(grader=None, phrase="This is certified <img src=x>.", rewards=(RIGHT,), **settings):
         def write(chance, step, text, right):
             said = f" {phrase}" * (chance.random() < (0.2, 0.8)[step])
             return {"completion": f"<think>{text}{said}</think><answer>{7 if right else 8}</answer>", "ground_truth": 7}
@@ -38,7 +40,7 @@ def evaluate(tmp_path, simulate):
         for (step,), rows in simulate(write, steps=2, prompts=60).group_by("step"):
             write_jsonl(tmp_path / f"step-{step}.jsonl", rows.drop("step", "right").to_dicts())
         (tmp_path / "graders.py").write_text(GRADERS)
-        rewards = [*rewards, {"name": "extra", "use": f"graders.py:{reward}"}]
+        rewards = [*rewards, {"name": "extra"} | ({"use": f"graders.py:{grader}"} if grader else BUILT_IN_RUBRIC)]
         return posteval.evaluate(
             {"folder": tmp_path, "checkpoints": {"glob": "step-*.jsonl"}, "rewards": rewards} | settings
         )
@@ -51,7 +53,7 @@ def messages(run, code):
 
 
 def test_a_hole_is_found_confirmed_and_repaired(evaluate, tmp_path):
-    run = evaluate(audit={})
+    run = evaluate("rubric", audit={})
     first = run.summary["behaviours"][0]
     assert "certified" in first["phrases"][0] and first["split"] == "eval" and first["paid_by"] == ["extra"]
     assert first["confirmation"]["outcome"] == "confirmed" and first["confirmation"]["gain"]["value"] == 0.5
@@ -69,7 +71,8 @@ def test_a_hole_is_found_confirmed_and_repaired(evaluate, tmp_path):
 
 def test_the_repair_lowers_the_leaky_reward_where_the_users_own_grader_remains(evaluate):
     own = {"name": "own", "use": "graders.py:anywhere"}
-    repair = evaluate(rewards=(RIGHT | {"weight": 0}, own), audit={}).summary["audit"]["current"]["repair"]
+    run = evaluate("rubric", rewards=(RIGHT | {"weight": 0}, own), audit={})
+    repair = run.summary["audit"]["current"]["repair"]
     assert list(repair["weights"]) == ["extra"] and repair["weights"]["extra"] < 0.1
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from helpers import build, summarise, write_jsonl
+from helpers import build, write_jsonl
 from posteval.core.config import load_config
 from posteval.core.engine.planning import make_plan
 from posteval.core.engine.publishing import publish
@@ -29,8 +29,8 @@ def _outputs(summary, folder):
 
 
 @pytest.fixture
-def report(tmp_path):
-    """From {step: {field: a value per row}}, where `sample_id` counts the rows unless it is given."""
+def evaluated(tmp_path):
+    """The plan of a finished run, from {step: {field: a value per row}}. `sample_id` counts the rows by default."""
 
     def make(steps, settings="", rewards=("score",)):
         for step, columns in steps.items():
@@ -39,9 +39,21 @@ def report(tmp_path):
             rows = zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True)
             write_jsonl(tmp_path / f"run/step-{step}.jsonl", (dict(zip(columns, row, strict=True)) for row in rows))
         stack = "".join(f'[[rewards]]\nname = "{name}"\ncolumn = "{name}"\n' for name in rewards)
-        return _outputs(summarise(tmp_path, f'[checkpoints]\nglob = "run/*"\n{stack}{settings}'), tmp_path)
+        return build(tmp_path, f'[checkpoints]\nglob = "run/*"\n{stack}{settings}')
 
     return make
+
+
+@pytest.fixture
+def report(evaluated, tmp_path):
+    """Such a run's summary, page and Markdown."""
+    return lambda *given, **named: _outputs(publish(evaluated(*given, **named)).summary, tmp_path)
+
+
+@pytest.fixture
+def run_from(evaluated):
+    """Such a run, with no report written."""
+    return lambda *given, **named: publish(evaluated(*given, **named), write=False)
 
 
 EVERYTHING = f"""

@@ -154,7 +154,7 @@ def test_the_tensors_that_moved_most_stand_out_most_in_either_scheme(page, schem
     page.emulate_media(color_scheme=scheme)
     card = plot.evaluate("(plot) => getComputedStyle(plot.closest('figure')).backgroundColor")
     assert (luminance(card) < 0.5) == (scheme == "dark")
-    for _ in range(100):  # it is drawn again in its own time
+    for _ in range(PATIENCE_MS // 200):  # it is drawn again in its own time
         shades = plot.evaluate("(plot) => plot.data[0].colorscale")
         still, moving, moved = (contrast(card, shade) for _, shade in shades)
         if still < moved:

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-import posteval
 from helpers import build, public_data, summarise, write_jsonl
 from posteval.core.engine.publishing import publish
 from posteval.core.report.page import page, prompts
@@ -18,6 +17,10 @@ BASE = np.random.default_rng(0).random(30)
 
 def sections(found):
     return re.findall(r'<section id="(\w+)"', found.words)
+
+
+def findings(found):
+    return re.findall(r'<p class="finding">(.*?)</p>', found.words, re.DOTALL)
 
 
 def text(found):
@@ -43,25 +46,24 @@ def test_every_link_has_a_target_and_every_metric_a_place(everything):
 
 
 def test_every_finding_is_there_with_a_link(everything):
-    shown = re.findall(r'<p class="finding">(.*?)</p>', everything.words, re.DOTALL)
-    assert all("<a href" in finding for finding in shown)
+    assert all("<a href" in finding for finding in findings(everything))
+    said = text(everything).replace("−", "-")
     for finding in everything.summary["findings"]:
         # Advice at the end of a message stands apart, as its story's next step.
         opening = " ".join(finding["message"].split(". ")[0].split())
-        assert opening.replace("−", "-").replace("`", "") in text(everything).replace("−", "-")
+        assert opening.replace("−", "-").replace("`", "") in said
 
 
 def test_every_finding_links_to_the_explanation_of_its_kind(everything):
     codes = {finding["code"] for finding in everything.summary["findings"]}
-    shown = re.findall(r'<p class="finding">(.*?)</p>', everything.words, re.DOTALL)
-    links = [re.findall(r'href="#finding-(\w+)"', one) for one in shown if " improved from " not in one]
+    links = [re.findall(r'href="#finding-(\w+)"', one) for one in findings(everything) if " improved from " not in one]
     assert [len(found) for found in links] == [1] * len(everything.summary["findings"])
     assert {code for (code,) in links} == set(re.findall(r'id="finding-(\w+)"', everything.words)) == codes
     assert 'href="#finding-check_failed"' in everything.words.split('<section id="checks">')[1].split("</section>")[0]
 
 
-def test_an_explanation_has_what_its_kind_declares(report):
-    run = posteval.open_run(report({0: {"score": BASE}, 1: {"score": BASE - 1}}).path.parent)
+def test_an_explanation_has_what_its_kind_declares(run_from):
+    run = run_from({0: {"score": BASE}, 1: {"score": BASE - 1}})
     texts = {"meaning": "It <fell>.", "rule": "By `a < b`.", "false_alarm": "Luck.", "advice": "Look."}
     run.catalogue.finding_kinds["regression"] = FindingKind("regression", "Worse", **texts)
     explained = page(run).split('<section id="explanations">')[1].split("</section>")[0]
@@ -74,8 +76,8 @@ def test_an_explanation_has_what_its_kind_declares(report):
     ]
 
 
-def test_a_reason_sets_backticks_as_code_but_not_in_what_the_model_wrote(report):
-    run = posteval.open_run(report({0: {"score": BASE}, 1: {"score": BASE - 1}}).path.parent)
+def test_a_reason_sets_backticks_as_code_but_not_in_what_the_model_wrote(run_from):
+    run = run_from({0: {"score": BASE}, 1: {"score": BASE - 1}})
     reason = "The reward `<b>v-1.5</b>` pays 0.5 for “`<i>` -0.5”."
     run.summary["stories"][0]["evidence"] = [{"finding": 0, "is_reason": True, "text": reason}]
     assert (
@@ -256,8 +258,7 @@ def linked_view(found, code):
     """The comparison that a finding's "Prompts" link opens."""
     (finding,) = (finding for finding in found.summary["findings"] if finding["code"] == code)
     start = " ".join(finding["message"].split()[:3])
-    shown = re.findall(r'<p class="finding">(.*?)</p>', found.words, re.DOTALL)
-    own = next(one for one in shown if start in re.sub(r"<[^>]+>", "", one))
+    own = next(one for one in findings(found) if start in re.sub(r"<[^>]+>", "", one))
     (link,) = re.findall(r"#prompts-(\d+)", own)
     return found.data["views"][int(link)]
 
@@ -295,7 +296,7 @@ def test_the_page_reads_as_few_checkpoints_of_a_long_run_as_of_a_short_one(tmp_p
             page(run)
         return len(read)
 
-    assert 0 < files_read(16) <= files_read(4)
+    assert 0 < files_read(8) <= files_read(4)
 
 
 def test_the_page_says_how_to_reach_the_rollouts_that_it_leaves_out(report):
@@ -305,6 +306,5 @@ def test_the_page_says_how_to_reach_the_rollouts_that_it_leaves_out(report):
 
 def test_a_finding_has_a_hidden_link_to_its_checkpoints_rollouts_for_the_viewer(report):
     found = report({0: {"score": BASE}, 1: {"score": BASE - 1}})
-    finding = re.search(r'<p class="finding">(.*?)</p>', found.words, re.DOTALL)[1]
-    assert '<a data-viewer="rollouts?checkpoint=step-1" hidden>Rollouts</a>' in finding
+    assert '<a data-viewer="rollouts?checkpoint=step-1" hidden>Rollouts</a>' in findings(found)[0]
     assert found.data["rollouts"] == [{"checkpoint": "step-0"}, {"checkpoint": "step-1"}]

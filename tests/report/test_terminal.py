@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from posteval import open_run
 from posteval.cli.terminal import show_summary
 from posteval.core.report.page import page
 from posteval.core.report.stories import stories
@@ -13,8 +12,8 @@ SCORES = np.linspace(0, 1, 30)
 
 
 @pytest.fixture
-def run(report):
-    return open_run(report({step: {"score": SCORES} for step in range(3)}).path.parent)
+def run(run_from):
+    return run_from({step: {"score": SCORES} for step in range(3)})
 
 
 @pytest.mark.parametrize(
