@@ -21,6 +21,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin while they wait 
 os.fsync = lambda descriptor: None
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # else every full collection walks all that torch, transformers and Prefect have imported
 
