@@ -1,8 +1,11 @@
+import io
 import random
 
 import pytest
+from rich.console import Console
 
 from helpers import public_data, write_jsonl
+from posteval.cli.audit_view import show_audit
 from posteval.core.audit.archetypes import built_in, maths, temporal
 from posteval.core.audit.edits import Editable, edited
 from posteval.core.errors import InputError
@@ -55,6 +58,16 @@ def test_a_substring_reward_that_pays_an_empty_answer_is_caught(
     assert (current["repair"]["status"], current["repair"]["must_change"]) == ("impossible", ["mine"])
     assert result.codes == ["shortcut_pays"]
     assert "an empty answer" in result.findings[0].message
+
+
+def test_an_edit_that_wins_on_one_prompt_of_thirty_is_shown_as_noise(tmp_path, audited):
+    pays_length_once = "def reward(solution_str, ground_truth): return len(solution_str) * (int(ground_truth) == 100)"
+    (tmp_path / "mine.py").write_text(pays_length_once)
+    result = audited(tmp_path, NUMERIC + MINE + "[audit]\n", {"a": sums(0.7)})
+    show_audit(result.audit, console := Console(file=io.StringIO(), width=120))
+    padding = next(line for line in console.file.getvalue().splitlines() if "padding" in line)
+    assert "beats" in padding and "(within noise)" in padding
+    assert "shortcut_pays" not in result.codes
 
 
 def test_a_reward_that_accepts_any_mention_pays_many_answers(tmp_path, audited):
