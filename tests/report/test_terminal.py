@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 from posteval.cli.terminal import show_summary
 from posteval.core.report.page import page
@@ -34,7 +35,7 @@ def test_a_storys_other_findings_do_not_repeat_its_title(run, capsys, splits, al
 
 
 def test_without_the_usual_metrics_the_table_has_the_three_that_changed_most(run, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr("posteval.cli.terminal.out", Console(width=200))
     series = {"large": (9, 9, 9), "rises": (0, 1, 2), "peaks": (0, 5, 0), "creeps": (0, 0, 1), "sinks": (4, 2, 1)}
     for place, entry in enumerate(run.summary["checkpoints"]):
         numbers = entry["metrics"]["reward/score"]
