@@ -1,5 +1,6 @@
 """How much time, output and memory one call of a reward function may take."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,13 +26,33 @@ class Limits:
     """For the worker and the processes that it starts. None: half of the machine's."""
 
 
+class ProcessTree:
+    """A worker and the processes that it has started. They may outlast a call, as a pool's do."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid, self.listed = pid, -math.inf
+        self.children: list[psutil.Process] = []
+
+    def resident_bytes(self) -> int:
+        used, now = 0, time.monotonic()
+        with suppress(psutil.Error):
+            worker = psutil.Process(self.pid)
+            used = worker.memory_info().rss
+            if now - self.listed >= LIST_CHILDREN_SECONDS:
+                self.children, self.listed = worker.children(recursive=True), now
+        for child in self.children:
+            with suppress(psutil.Error):  # it may have ended since
+                # Not RSS: the processes of a forked pool share most of theirs with the worker.
+                used += child.memory_full_info().uss
+        return used
+
+
 class Watch:
     """One call, from when it was sent. Memory is looked at only once a call has taken a while, as most are quick."""
 
-    def __init__(self, pid: int, limits: Limits) -> None:
-        self.pid, self.limits = pid, limits
-        self.started = self.checked = self.listed = time.monotonic()
-        self.children: list[psutil.Process] = []
+    def __init__(self, processes: ProcessTree, limits: Limits) -> None:
+        self.processes, self.limits = processes, limits
+        self.started = self.checked = time.monotonic()
         self.first_memory: int | None = None
 
     def exceeded(self, printed: int) -> str | None:
@@ -47,7 +68,7 @@ class Watch:
         return self._memory_exceeded()
 
     def _memory_exceeded(self) -> str | None:
-        used = self._resident_bytes()
+        used = self.processes.resident_bytes()
         self.first_memory = self.first_memory or used
         most = self.limits.memory_gb * GB if self.limits.memory_gb else machine_bytes() / 2
         if used > most:
@@ -55,16 +76,3 @@ class Watch:
         if used - self.first_memory > GROWING_BYTES and psutil.virtual_memory().percent > 100 * NEARLY_FULL:
             return f"Too much memory: it had taken {used / GB:.3g} GB when the machine was about to run out"
         return None
-
-    def _resident_bytes(self) -> int:
-        used = 0
-        with suppress(psutil.Error):
-            worker = psutil.Process(self.pid)
-            used = worker.memory_info().rss
-            if self.checked - self.listed >= LIST_CHILDREN_SECONDS:
-                self.children, self.listed = worker.children(recursive=True), self.checked
-        for child in self.children:
-            with suppress(psutil.Error):  # it may have ended since
-                # Not RSS: the processes of a forked pool share most of theirs with the worker.
-                used += child.memory_full_info().uss
-        return used

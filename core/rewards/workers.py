@@ -21,7 +21,7 @@ from typing import Any
 from posteval.core.errors import InputError
 from posteval.core.rewards.calling import Call, Caller, FailedCall, Outcome
 from posteval.core.rewards.conventions import Rows
-from posteval.core.rewards.limits import Limits, Watch
+from posteval.core.rewards.limits import Limits, ProcessTree, Watch
 from posteval.core.user_code import ANY_KEYWORD, UserFunction
 
 IMPORT_SECONDS = 600
@@ -54,6 +54,7 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        self.processes = ProcessTree(self.process.pid)
         reply = self._ask((self.function, self.call), Limits(IMPORT_SECONDS, limits.memory_gb))
         if isinstance(reply, FailedCall):
             reply = InputError(f"{self.function} can't be imported: {reply.error}")
@@ -80,7 +81,7 @@ class Worker:
 
     def _ask(self, request: object, limits: Limits) -> Any:
         assert self.process is not None
-        watch, printed, last_printed = Watch(self.process.pid, limits), 0, b""
+        watch, printed, last_printed = Watch(self.processes, limits), 0, b""
         sources: list[Any] = [self.connection, self.output]
         try:
             self.connection.send(request)

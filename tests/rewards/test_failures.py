@@ -1,6 +1,8 @@
 """Failed calls and failed rows, and what later runs do about them."""
 
 import json
+import subprocess
+import sys
 import time
 from collections import Counter
 from itertools import pairwise
@@ -14,6 +16,7 @@ from posteval.core.engine.gc import find_garbage
 from posteval.core.engine.in_process import run_in_process
 from posteval.core.engine.requests import Request
 from posteval.core.engine.sweep import begin_sweep, plan_sweep
+from posteval.core.rewards.limits import MEMORY_CHECK_SECONDS, Limits, ProcessTree, Watch
 
 REWARD = '[[rewards]]\nname = "r"\nuse = "rewards.py:f"\n'
 # It keeps a list of its calls, and fails on the completions that the file `down` names.
@@ -221,6 +224,18 @@ def test_a_runaway_function_is_stopped_and_the_run_goes_on(evaluate, tmp_path, c
     assert "row 2" in message_of(run, "reward_errors") and cause in message_of(run, "reward_errors")
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
     assert "xxx" not in "".join(capfd.readouterr())
+
+
+def test_a_process_that_is_already_running_counts_from_a_calls_first_check():
+    holding = "import sys; kept = b'x' * 500_000_000; print(flush=True); sys.stdin.read()"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {holding!r}])"
+    with subprocess.Popen([sys.executable, "-c", parent], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        worker.stdout.readline()
+        processes = ProcessTree(worker.pid)
+        for _ in range(2):
+            watch = Watch(processes, Limits(timeout=60, memory_gb=0.3))
+            time.sleep(2 * MEMORY_CHECK_SECONDS)
+            assert "took more than 0.3 GB" in watch.exceeded(printed=0)
 
 
 @pytest.mark.parametrize("reward", [REWARD, '[[rewards]]\nname = "r"\ncolumn = "logged"'], ids=["function", "column"])
