@@ -59,7 +59,7 @@ class Judging:
 class FindBehaviours(Job):
     kind = "behaviours"
     step = "behaviours"
-    version = 3
+    version = 4
 
     split: Split
     parts: tuple[Part[Job], ...]
