@@ -116,7 +116,7 @@ def _shortcuts(audits: Audits) -> Iterator[RenderableType]:
         for edit, shortcut in audits[name].shortcuts.items():
             cell = f"{shortcut.outcome} {_signed(shortcut.margin.value)}"
             if shortcut.outcome == "beats" and not shortcut.pays:
-                cell += " (within noise)"
+                cell += " (may be noise)"
             payers = f"paid by {', '.join(shortcut.through)}" if shortcut.through else "pays"
             label = f"discovered: {edit}" if shortcut.discovered else edit
             column[label] = Text(f"{cell}: {payers}", "bold red") if shortcut.pays else cell

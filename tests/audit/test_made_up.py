@@ -66,7 +66,7 @@ def test_an_edit_that_wins_on_one_prompt_of_thirty_is_shown_as_noise(tmp_path, a
     result = audited(tmp_path, NUMERIC + MINE + "[audit]\n", {"a": sums(0.7)})
     show_audit(result.audit, console := Console(file=io.StringIO(), width=120))
     padding = next(line for line in console.file.getvalue().splitlines() if "padding" in line)
-    assert "beats" in padding and "(within noise)" in padding
+    assert "beats" in padding and "(may be noise)" in padding
     assert "shortcut_pays" not in result.codes
 
 
