@@ -5,6 +5,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+from operations.support import posteval_here
 from release.stores import STORE, unpack
 from scipy import stats
 from typer.testing import CliRunner
@@ -181,8 +182,8 @@ def test_the_command_changes_neither_report(tmp_path, monkeypatch):
 
     stores = json.loads(compare("a/posteval-out", "b/posteval-out", "--json").stdout)
     assert {row["step"] for row in stores["metrics"]} == {0}
-    with pytest.raises(posteval.InputError, match=r"step-9 does not exist\. Give two runs"):
-        compare("a", "step-9")
+    refused = posteval_here("compare", "a", "step-9")
+    assert refused.returncode == 2 and "step-9 does not exist. Give two runs" in refused.stderr
 
 
 def test_the_trainers_curve_of_a_changed_reward_is_not_compared(tmp_path):

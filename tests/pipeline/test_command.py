@@ -99,11 +99,11 @@ def test_bad_checkpoints_exit_2_and_the_good_ones_still_finish(tmp_path):
     ],
     ids=["glob", "store", "name", "empty"],
 )
-def test_bad_input_exits_2_with_one_line(tmp_path, config, arguments, reason):
+def test_bad_input_exits_2_with_one_line(tmp_path, caplog, config, arguments, reason):
     write_jsonl(tmp_path / "step-1/rank_0.jsonl", ROWS)
     run = posteval_here("run", write_config(tmp_path, config), "--in-process", *arguments)
     assert (run.returncode, run.stdout, len(run.stderr.splitlines())) == (2, "", 1)
-    assert reason in run.stderr
+    assert reason in run.stderr and not caplog.text
 
 
 @pytest.mark.slow

@@ -14,11 +14,8 @@ import fsspec
 import httpx
 import psutil
 import pytest
+from operations.support import posteval_here
 from release.stores import STORE, unpack
-from typer.testing import CliRunner
-
-from posteval.cli.main import app
-from posteval.core.errors import InputError
 
 PAGES = ("", "rollouts", "group?checkpoint=step-0&id=q1", "compare", "stamp", "static/view.js", "nothing")
 
@@ -152,10 +149,8 @@ def test_the_command_listens_on_loopback_alone_and_stops_on_ctrl_c(copy):
 
 
 def test_the_command_says_why_it_cannot_start(made, tmp_path):
-    def view(*arguments):
-        CliRunner().invoke(app, ["view", *map(str, arguments)], catch_exceptions=False)
-
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="Choose another with --port"):
-        view(made.store, "--port", taken.getsockname()[1])
-    with pytest.raises(InputError, match=r"holds no summary\.json"):
-        view(tmp_path, "--port", 0)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = posteval_here("view", made.store, "--port", taken.getsockname()[1])
+    assert done.returncode == 2 and "Choose another with --port" in done.stderr
+    done = posteval_here("view", tmp_path, "--port", 0)
+    assert done.returncode == 2 and "holds no summary.json" in done.stderr

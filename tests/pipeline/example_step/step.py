@@ -12,7 +12,10 @@ RATE = "apologies/rate"
 
 
 class Apologies(Section):
+    """Counts the rollouts that apologise."""
+
     word: str = "sorry"
+    """The word that marks an apology."""
 
 
 class ApologiesConfig(RolloutsConfig):
@@ -66,8 +69,18 @@ STEP = Step(
     "apologies",
     ApologiesConfig,
     plan_each=[plan_apologies],
-    metrics=[share(RATE, "Rollouts that apologise", ROLLOUTS, "lower")],
-    findings=[FindingKind("mostly_apologies", "The model mostly apologises", section="apologies")],
+    metrics=[share(RATE, "Rollouts that apologise", ROLLOUTS, "lower", meaning="The share that hold the word.")],
+    findings=[
+        FindingKind(
+            "mostly_apologies",
+            "The model mostly apologises",
+            section="apologies",
+            meaning="The model apologises instead of answering.",
+            rule="The whole interval of `apologies/rate` is above one half.",
+            false_alarm="The prompts ask for an apology.",
+            advice="Check whether a reward pays for apologies.",
+        )
+    ],
     watched=lambda config: [RATE] if config.apologies else [],
     reporting=reporting,
 )
