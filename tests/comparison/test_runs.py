@@ -8,11 +8,9 @@ import pytest
 from operations.support import posteval_here
 from release.stores import STORE, unpack
 from scipy import stats
-from typer.testing import CliRunner
 
 import posteval
 from helpers import public_data, write_config, write_jsonl
-from posteval.cli.main import app
 
 CORRECT = {"name": "correct", "use": "math.numeric"}
 
@@ -162,7 +160,7 @@ def test_the_trainers_own_curves_are_compared_by_step(tmp_path):
 
 def test_the_command_changes_neither_report(tmp_path, monkeypatch):
     def compare(*arguments):
-        return CliRunner().invoke(app, ["compare", *arguments], catch_exceptions=False)
+        return posteval_here("compare", *arguments)
 
     monkeypatch.chdir(tmp_path)
     text = 'checkpoints = { glob = "run/*" }\nrewards = [{ name = "correct", use = "math.numeric" }]\n'
@@ -174,7 +172,7 @@ def test_the_command_changes_neither_report(tmp_path, monkeypatch):
     files = ("summary.json", "summary.md", "metrics.parquet", "report.html", "run.json")
     reports = {path: path.read_bytes() for name in files for path in tmp_path.glob(f"?/posteval-out/{name}")}
     done = compare("a/posteval.toml", "b", "--in-process")
-    assert done.exit_code == 0, done.output
+    assert done.returncode == 0, done.stderr
     assert "At step 9, reward/correct is 0.500 in A and 1.000 in B: +0.500" in done.stdout
     assert "one seed each" in done.stdout
     assert (tmp_path / "posteval-comparison.html").exists()
@@ -182,7 +180,7 @@ def test_the_command_changes_neither_report(tmp_path, monkeypatch):
 
     stores = json.loads(compare("a/posteval-out", "b/posteval-out", "--json").stdout)
     assert {row["step"] for row in stores["metrics"]} == {0}
-    refused = posteval_here("compare", "a", "step-9")
+    refused = compare("a", "step-9")
     assert refused.returncode == 2 and "step-9 does not exist. Give two runs" in refused.stderr
 
 
