@@ -14,7 +14,8 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
-	@# On every core, where pip would use one. Some packages hold files that aren't meant to compile.
+	@# Compile the packages on all cores, since pip would use only one. Errors are ignored, because some packages
+	@# ship files that aren't meant to compile.
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 	touch $@
 

@@ -12,5 +12,5 @@ def listed(items: Sequence[str], most: int | None = None, joint: str = "and") ->
 
 
 def first_few(items: Sequence[str], most: int) -> str:
-    """For identifiers, among which an "and" could pass for a name: "a, b, c", or "a, b and 3 more"."""
+    """Like `listed`, but a list that fits has commas only: "a, b, c". A longer one ends as in "a, b and 3 more"."""
     return listed(items, most) if len(items) > most else ", ".join(items)

@@ -205,7 +205,10 @@ def cache_folder() -> Path:
 
 
 def remembered(name: str, work_out: Callable[[], list[Any]]) -> list[Any]:
-    """A slow answer about a file, which this machine keeps in its cache. `name` must change whenever the answer may."""
+    """Call `work_out` once, and keep its result as JSON in this machine's cache, under `name`.
+
+    A saved result is never refreshed, so `name` must hold a hash of everything that the result depends on.
+    """
     memo = cache_folder() / f"{name}.json"
     with suppress(OSError, ValueError):
         return json.loads(memo.read_bytes())
